@@ -1,0 +1,28 @@
+"""Find the few-shot examples that make a DSPy program most accurate, for the fewest calls, within a budget."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on first use, so that `shotsmith --help` does not wait for DSPy.
+_HOMES = {
+    "Budget": "oracles.budget",
+    "ExemplarSet": "programs.exemplars",
+    "Explora": "optimizers.explora",
+    "Feeder": "optimizers.feeder",
+    "LocalLM": "models.local",
+    "PlainAdapter": "programs.plain_adapter",
+    "Pool": "optimizers.pool",
+    "Race": "optimizers.race",
+    "SelfConsistency": "programs.self_consistency",
+    "ShotsmithError": "errors",
+    "compare": "optimizers.comparison",
+    "finetune": "optimizers.bilevel",
+    "transfer": "optimizers.transfer",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shotsmith' has no attribute {name!r}")
+    return getattr(import_module(f"shotsmith.{_HOMES[name]}"), name)

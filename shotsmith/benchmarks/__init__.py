@@ -1,0 +1,1 @@
+"""Data sets, their scoring rules and the cost-bounded benchmark runner."""

@@ -1,0 +1,25 @@
+"""Every error that shotsmith raises. A message names the cause and the remedy."""
+
+
+class ShotsmithError(Exception):
+    """The base of all our errors. `exit_code` is the status that the command ends with."""
+
+    exit_code = 1
+
+
+class InputError(ShotsmithError, ValueError):
+    """Rows, files, settings, a program or a metric that cannot be used as given."""
+
+    exit_code = 2
+
+
+class ModelError(ShotsmithError):
+    """The model cannot be loaded or reached, or it refuses our requests."""
+
+    exit_code = 3
+
+
+class StorageError(ShotsmithError):
+    """The cache or a result cannot be read or written."""
+
+    exit_code = 4

@@ -1,0 +1,1 @@
+"""The built-in model, the text encoder and fine-tuning: the only folder that imports torch."""

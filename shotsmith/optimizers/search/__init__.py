@@ -1,0 +1,1 @@
+"""The algorithms: pure functions over integer ids, a batch `check` callable and a numpy Generator."""

@@ -1,0 +1,43 @@
+"""A seat between every predictor and its adapter, from which a call's model, settings or demos can be changed."""
+
+from typing import Any, NamedTuple
+
+import dspy
+from dspy.adapters.utils import _get_adapter
+
+
+class Call(NamedTuple):
+    """The arguments of `dspy.Adapter.__call__`."""
+
+    lm: dspy.BaseLM
+    lm_kwargs: dict[str, Any]
+    signature: type[dspy.Signature]
+    demos: list[Any]
+    inputs: dict[str, Any]
+
+
+class AdapterWrapper:
+    """Wraps the adapter now in force. Install it with `dspy.context(adapter=...)`; wrappers nest."""
+
+    def __init__(self) -> None:
+        self.inner = _get_adapter()
+
+    def rewrite(self, call: Call) -> Call:
+        raise NotImplementedError
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+        return self.inner(*self.rewrite(Call(*args, **kwargs)))
+
+    async def acall(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+        return await self.inner.acall(*self.rewrite(Call(*args, **kwargs)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "inner"), name)
+
+
+def current_adapter() -> dspy.Adapter:
+    """The adapter that writes prompts here, beneath any wrappers."""
+    adapter = _get_adapter()
+    while isinstance(adapter, AdapterWrapper):
+        adapter = adapter.inner
+    return adapter

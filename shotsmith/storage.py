@@ -1,0 +1,60 @@
+"""Files that are whole or absent, and that say which format they hold."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from shotsmith.errors import InputError, StorageError
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_folder(chosen: PathLike | None = None) -> Path:
+    """Where replies and embeddings are kept: the given folder, else $SHOTSMITH_CACHE_DIR, else ~/.cache/shotsmith."""
+    return Path(chosen or os.environ.get("SHOTSMITH_CACHE_DIR") or "~/.cache/shotsmith").expanduser()
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Replace `path` atomically, so that a crash or a full disk leaves the old file as it was."""
+    target = Path(path)
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot write {target}: {error.strerror}. Free some space or choose another path.") from None
+
+
+def write_document(path: PathLike, kind: str, version: int, content: dict[str, Any]) -> None:
+    """Write readable JSON that starts with its format's name and version."""
+    document = {"format": f"shotsmith.{kind}", "version": version, **content}
+    write_text(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not whole JSON ({error}). It may be cut short: restore or remake it.") from None
+
+
+def read_document(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
+    """The content that `write_document` stored. Refuses other formats and versions above `newest`."""
+    document = read_json(path)
+    if not isinstance(document, dict) or document.pop("format", None) != f"shotsmith.{kind}":
+        raise InputError(f"{path} is not a shotsmith {kind} file. Check the path.")
+    version = document.pop("version", None)
+    if not isinstance(version, int) or version > newest:
+        raise InputError(f"{path} has format version {version}; this release reads up to {newest}. Upgrade shotsmith.")
+    return document

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+
+
+@pytest.fixture(autouse=True)
+def private_caches(tmp_path, monkeypatch):
+    import dspy
+
+    monkeypatch.setenv("SHOTSMITH_CACHE_DIR", str(tmp_path / "default-cache"))
+    dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=True)
