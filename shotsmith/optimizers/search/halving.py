@@ -1,0 +1,34 @@
+"""Plain successive halving over random sets (Karnin et al., 2013), a baseline for Race."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .checks import Check, Demos
+
+FIRST_ITEMS = 6
+"""Items for each set in the first round. Fewer admit more sets, and drop more good ones by chance."""
+
+
+def halving(
+    check: Check, *, pool: int, items: int, k: int, checks: int, rng: np.random.Generator
+) -> Iterator[list[Demos]]:
+    """Score random sets on a few items, keep the better half, and repeat. Yields the ranking after each round."""
+    width = 2
+    while (width + 1) * math.ceil(math.log2(width + 1)) * min(FIRST_ITEMS, items) <= checks:
+        width += 1
+    totals = {tuple(rng.choice(pool, k, replace=False).tolist()): 0.0 for _ in range(width)}
+    ranking = list(totals)
+    alive, seen = len(ranking), 0
+    for rounds_left in range(max(1, math.ceil(math.log2(alive))), 0, -1):
+        field = ranking[:alive]
+        fresh = range(seen, min(items, seen + checks // rounds_left // alive))
+        if fresh:
+            scores = check([(demos, item) for demos in field for item in fresh]).scores
+            for demos, row in zip(field, scores.reshape(alive, -1), strict=True):
+                totals[demos] += row.sum()
+            checks, seen = checks - scores.size, fresh.stop
+        ranking = sorted(field, key=lambda demos: -totals[demos]) + ranking[alive:]
+        alive = math.ceil(alive / 2)
+        yield ranking
