@@ -124,7 +124,7 @@ def _prune(
         start = 0
         while groups and (batch := protected[start : 2 * start + 1]):
             verdicts = yield [(left[group], target) for group in groups for target in batch]
-            groups = list(compress(groups, np.reshape(verdicts, (len(groups), -1)).all(axis=1)))
+            groups = list(compress(groups, map(all, np.reshape(verdicts, (len(groups), -1)))))
             start += len(batch)
         return groups
 

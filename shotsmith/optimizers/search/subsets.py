@@ -33,7 +33,7 @@ def grow(
 
 def clusters(vectors: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
     """Each row's cluster in `range(k)`, by k-means++ on cosines. None is empty, which scipy's does not promise."""
-    seeds = [rng.integers(len(vectors))]
+    seeds = [int(rng.integers(len(vectors)))]
     distance = np.full(len(vectors), np.inf)
     for _ in range(k - 1):
         # The floor keeps the draw defined when every row repeats a seed.

@@ -88,7 +88,7 @@ def sufficiency(
     mined = Mined([(int(row),) for row in rows], {})
     yield mined
     for _ in range(rounds):
-        nodes = dict(enumerate((row,) for row in rng.permutation(mined.kept).tolist()))
+        nodes: dict[int, Demos] = dict(enumerate((row,) for row in rng.permutation(mined.kept).tolist()))
         covered_by = dict(mined.covered_by)
         climbing = list(nodes)
         for _ in range(_levels(len(nodes), depth)):
