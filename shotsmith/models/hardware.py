@@ -1,0 +1,57 @@
+"""Which device and dtype to use, and faster linear layers for the CPU."""
+
+from typing import Any
+
+import torch
+
+
+def best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def best_dtype(device: str) -> str:
+    """bfloat16 where the hardware computes in it. Emulated, it is slower than float32."""
+    if device.startswith("cuda"):
+        native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native else "float32"
+
+
+class PackedLinear(torch.nn.Module):
+    """A linear layer whose weights are laid out for oneDNN once, where torch does it on every call."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+        self.bias = None if bias is None else bias.clone()
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
+
+
+def tune(model: Any) -> None:
+    """Change a model in place, for inference only."""
+    from transformers.pytorch_utils import Conv1D
+
+    # bfloat16 logits come in steps of about 0.1, which would tie labels.
+    head = model.get_output_embeddings()
+    for name, parameter in list(head.named_parameters()):
+        setattr(head, name, torch.nn.Parameter(parameter.float(), requires_grad=False))
+
+    if (
+        model.device.type == "cpu"
+        and torch.cpu._is_avx2_supported()
+        and model.dtype == getattr(torch, best_dtype("cpu"))
+    ):
+        for name in [name for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)]:
+            layer = model.get_submodule(name)
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            model.set_submodule(name, PackedLinear(weight, layer.bias))
+    model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+
+    # Loaded weights map their file, which fine-tuning may rewrite.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()

@@ -1,0 +1,149 @@
+"""`LocalLM`: a Hugging Face model in this process, as a `dspy.LM`."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import dspy
+from dspy.lm15 import Request, Response
+
+from shotsmith.errors import InputError
+from shotsmith.models.checkpoint import Checkpoint
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PREFIX = "local/"
+
+# DSPy keeps a call's rollout id from the engine, and sampling needs it. Each request of a call takes the next name.
+_samples: ContextVar[Iterator[str]] = ContextVar("samples", default=itertools.repeat(""))  # noqa: B039
+
+
+class _EngineBase:
+    supported_params = frozenset({"temperature", "max_tokens", "top_p", "top_k", "stop", "seed"})
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    def _submit(self, request: Request) -> "Future[Response]":
+        return self.checkpoint.load().submit(request, next(_samples.get()))
+
+
+class _Engine(_EngineBase):
+    def complete(self, request: Request) -> Response:
+        future = self._submit(request)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, the work stops.
+
+
+class _AsyncEngine(_EngineBase):
+    async def complete(self, request: Request) -> Response:
+        return await asyncio.wrap_future(self._submit(request))
+
+
+class LocalLM(dspy.LM):
+    """A causal language model on CUDA, MPS or the CPU, which needs no key and no server.
+
+    Concurrent requests are batched, and a prefix that prompts share is computed once. Under `PlainAdapter` a `Literal`,
+    `bool` or `Enum` output is scored instead of generated, and `prediction.logprobs` holds, for each such field, every
+    label's probability. The weights load on the first request, and are freed with the last LM that uses them.
+
+    Args:
+        model: A Hugging Face id or a folder, with or without `local/` before it.
+        device: A torch device. By default CUDA or MPS where present.
+        dtype: "bfloat16", "float16" or "float32". By default bfloat16 where the hardware has it, else float32.
+        temperature: Above 0, samples are drawn from the request, its `seed` and the call's `rollout_id` alone.
+        cache: DSPy's own cache. It is off because its key cannot tell when a folder's weights are rewritten.
+    """
+
+    def __init__(
+        self,
+        model: str | Path = DEFAULT_MODEL,
+        *,
+        device: str | None = None,
+        dtype: str | None = None,
+        temperature: float | None = 0.0,
+        max_tokens: int | None = 256,
+        cache: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        source = str(model).removeprefix(PREFIX)
+        if not source:
+            raise InputError(
+                f"The local model has no name. Give a Hugging Face id, such as {DEFAULT_MODEL}, or a folder."
+            )
+        self._checkpoint = Checkpoint(source, device and str(device), dtype and str(dtype).removeprefix("torch."))
+        kwargs.setdefault("model_type", "chat")
+        # The name is set afterwards, or DSPy would take a folder called "o1" for OpenAI's model.
+        super().__init__(
+            PREFIX + "model",
+            temperature=temperature,
+            max_tokens=max_tokens,
+            cache=cache,
+            engine=_Engine(self._checkpoint),
+            async_engine=_AsyncEngine(self._checkpoint),
+            **kwargs,
+        )
+        self.model = PREFIX + source
+
+    @property
+    def source(self) -> str:
+        """The Hugging Face id or the folder."""
+        return self._checkpoint.source
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the weights and the dtype: the hub commit, or the sizes and times of a folder's files."""
+        return self._checkpoint.fingerprint
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._checkpoint.context_length
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._checkpoint.vocabulary.encode(text, add_special_tokens=False))
+
+    def load(self) -> None:
+        """Load the weights now, or raise `ModelError`."""
+        self._checkpoint.load()
+
+    def __call__(self, prompt: Request | str | None = None, *, rollout_id: Any = None, **options: Any) -> Any:
+        self.load()  # Inside the engine, DSPy would wrap a ModelError in one of its own.
+        with self._sampling(rollout_id):
+            return super().__call__(prompt, rollout_id=rollout_id, **options)
+
+    async def acall(self, prompt: Request | str | None = None, *, rollout_id: Any = None, **options: Any) -> Any:
+        await asyncio.to_thread(self.load)
+        with self._sampling(rollout_id):
+            return await super().acall(prompt, rollout_id=rollout_id, **options)
+
+    @contextmanager
+    def _sampling(self, rollout_id: Any) -> Iterator[None]:
+        rollout = self.kwargs.get("rollout_id") if rollout_id is None else rollout_id
+        previous = _samples.set(repr((rollout, index)) for index in itertools.count())
+        try:
+            yield
+        finally:
+            _samples.reset(previous)
+
+    def copy(self, **kwargs: Any) -> "LocalLM":
+        if fixed := sorted(kwargs.keys() & {"model", "device", "dtype"}):
+            raise InputError(f"A copy shares its LocalLM's weights, so `{fixed[0]}` cannot change. Make a new LocalLM.")
+        return super().copy(**kwargs)
+
+    def dump_state(self) -> dict[str, Any]:
+        return {
+            "_dspy_lm_class": f"{LocalLM.__module__}.{LocalLM.__qualname__}",
+            "model": self.model,
+            "device": self._checkpoint.device,
+            "dtype": self._checkpoint.dtype,
+            "cache": self.cache,
+            "num_retries": self.num_retries,
+            **self.kwargs,
+        }
