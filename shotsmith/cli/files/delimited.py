@@ -1,0 +1,78 @@
+"""CSV and TSV."""
+
+import csv
+import io
+import re
+from collections import Counter
+from itertools import islice
+
+from shotsmith.cli.files import limits
+from shotsmith.cli.files.grid import table_from_grid
+from shotsmith.cli.files.table import Row, Table
+from shotsmith.cli.files.values import unix_lines
+from shotsmith.errors import InputError
+
+_SEPARATORS = "\t,;|"
+_EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?[,;\t ]*(?=\n)', re.IGNORECASE)
+_SAMPLE_ROWS = 200
+_SPARE_ROWS = 100  # for titles and the header, which do not count towards the limit
+
+
+def read_delimited(text: str, notes: list[str]) -> Table:
+    csv.field_size_limit(limits.MAX_FIELD_CHARACTERS)
+    text = unix_lines(text)
+    if hint := _EXCEL_HINT.match(text):
+        separator, text = hint[1], text[hint.end() :]
+    else:
+        sample = text[: limits.MAX_FIELD_CHARACTERS]  # too short to hold a cell that the parser would refuse
+        separator = max(_SEPARATORS, key=lambda candidate: _fit(sample, candidate))
+    try:
+        rows = _parse(text, separator, quoted=True)
+    except _QuoteError:
+        if separator != "\t":
+            raise
+        # Spreadsheets quote the cells of a TSV file, but most programs write them raw, quotes and all.
+        rows = _parse(text, separator, quoted=False)
+        notes.append("Kept double quotes as part of the text, because they do not enclose whole cells.")
+    return table_from_grid(rows, notes)
+
+
+class _QuoteError(InputError):
+    pass
+
+
+def _fit(sample: str, separator: str) -> tuple[int, int]:
+    """How many rows a separator splits, and how many to one width. (csv.Sniffer is misled by prose and by titles.)"""
+    reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
+    widths = Counter(len(cells) for cells in islice(reader, _SAMPLE_ROWS) if len(cells) > 1)
+    return widths.total(), max(widths.values(), default=0)
+
+
+def _parse(text: str, separator: str, *, quoted: bool) -> list[Row]:
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    rows: list[Row] = []
+    number = line = 0
+    try:
+        for number, raw in enumerate(reader, start=1):
+            line = reader.line_num
+            if any(cells := tuple(map(str.strip, raw))):
+                rows.append((number, cells))
+                limits.check_rows(len(rows) - _SPARE_ROWS)
+    except csv.Error as error:
+        where = f"row {number + 1}" + (f" (line {line + 1})" if line != number else "")
+        if "field limit" in str(error):
+            raise InputError(
+                f"{where} has a cell of more than the limit of {limits.MAX_FIELD_CHARACTERS:,} characters. "
+                "Look for an unclosed quote there, or shorten the cell."
+            ) from None
+        raise _QuoteError(
+            f"{where} has an unclosed quote, or text after a closing quote. "
+            'Put double quotes around the whole cell, and write each one inside it twice ("").'
+        ) from None
+    return rows

@@ -1,0 +1,59 @@
+"""Opening a file with the reader that its name calls for."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from shotsmith.cli.files import limits
+from shotsmith.cli.files.delimited import read_delimited
+from shotsmith.cli.files.parquet import read_parquet
+from shotsmith.cli.files.records import read_json
+from shotsmith.cli.files.table import Table
+from shotsmith.cli.files.text import read_text
+from shotsmith.cli.files.workbook import read_workbook
+from shotsmith.errors import InputError
+
+_FORMATS = ".csv, .tsv, .json, .jsonl, .parquet or .xlsx"
+
+
+def read_table(path: Path, *, encoding: str | None = None) -> Table:
+    """Every row and named column of a file. Values are text, but for the typed values of JSON and Parquet."""
+    with naming(path):
+        try:
+            return _read(path, encoding)
+        except FileNotFoundError:
+            raise InputError("there is no such file. Check its name and folder.") from None
+        except OSError as error:
+            raise InputError(f"it cannot be read ({error.strerror}). Check its path and permissions.") from None
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the file's name before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _read(path: Path, encoding: str | None) -> Table:
+    size = path.stat().st_size
+    if not path.is_file():
+        raise InputError(f"it is a folder or a stream, not a file. Name one {_FORMATS} file.")
+    if size == 0:
+        raise InputError("it is empty. Check that it was saved.")
+    limits.check_bytes(size)
+    notes: list[str] = []
+    match path.suffix.lower():
+        case ".csv" | ".tsv" | ".tab" | ".txt":
+            return read_delimited(read_text(path, encoding, notes), notes)
+        case ".json" | ".jsonl" | ".ndjson":
+            return read_json(read_text(path, encoding, notes), notes)
+        case ".xlsx" | ".xlsm":
+            return read_workbook(path, notes)
+        case ".parquet" | ".pq":
+            return read_parquet(path, notes)
+        case ".xls" | ".xlsb" | ".ods" | ".numbers":
+            raise InputError(f"{path.suffix} spreadsheets are not read. Open it and save it as .xlsx or .csv.")
+        case _:
+            raise InputError(f"its name does not end in a known format. Unpack, convert or rename it to {_FORMATS}.")
