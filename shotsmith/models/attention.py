@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-# With keys padded to whole vectors, the kernel adds them in the same order whatever the length.
-_PADDING = 32
+# Kernels add a ragged edge in another order, so queries and keys are padded to whole tiles.
+_QUERY_TILE = 4
+_KEY_TILE = 32
 
 
 @dataclass
@@ -26,7 +27,7 @@ class KeyValueStore:
     def __init__(self, layers: int, capacity: int, key: torch.Tensor) -> None:
         _, heads, _, size = key.shape
         self.layers = key.new_empty(layers, capacity, 2, heads, size).unbind()
-        self.desk = key.new_zeros(capacity + _PADDING, 2, heads, size)
+        self.desk = key.new_zeros(capacity + _KEY_TILE, 2, heads, size)
 
 
 class _Reader:
@@ -40,7 +41,7 @@ class _Reader:
         kept = int(np.append(span.slots[:overlap] == on_desk[:overlap], False).argmin())
         self.fetch = torch.from_numpy(span.slots[kept:]).to(desk.device)
         self.target = desk[kept:length]
-        self.keys, self.values = desk[None, : length + -length % _PADDING].permute(2, 0, 3, 1, 4)
+        self.keys, self.values = desk[None, : length + -length % _KEY_TILE].permute(2, 0, 3, 1, 4)
         self._masks: dict[int | None, torch.Tensor] = {}
 
     def mask(self, window: int | None, group: int) -> torch.Tensor:
@@ -48,9 +49,11 @@ class _Reader:
             visible, positions = self.span.visible, self.span.positions
             if window is not None:
                 visible = visible & (positions[-len(visible) :, None] - positions < window)
-            mask = np.full((len(visible), self.keys.shape[2]), -np.inf, np.float32)
-            mask[:, : visible.shape[1]][visible] = 0
-            self._masks[window] = torch.from_numpy(mask.repeat(group, 0)).to(self.keys.device, self.keys.dtype)
+            rows = len(visible) * group
+            mask = np.zeros((rows + -rows % _QUERY_TILE, self.keys.shape[2]), np.float32)
+            mask[:rows] = -np.inf
+            mask[:rows, : visible.shape[1]][visible.repeat(group, 0)] = 0
+            self._masks[window] = torch.from_numpy(mask).to(self.keys.device, self.keys.dtype)
         return self._masks[window]
 
 
@@ -81,10 +84,14 @@ class PackedAttention:
         group = heads // key_heads
         # Query heads that share a key head become rows of one product.
         rows = query.reshape(key_heads, group, tokens, size).transpose(1, 2).reshape(1, key_heads, -1, size)
-        outputs = []
-        for reader, queries in zip(self._readers, rows.split([n * group for n in self._sizes], 2), strict=True):
+        rows = pad(rows, (0, 0, 0, _QUERY_TILE))
+        outputs, start = [], 0
+        for reader, count in zip(self._readers, self._sizes, strict=True):
             torch.index_select(layer, 0, reader.fetch, out=reader.target)
             mask = reader.mask(sliding_window, group)
-            outputs.append(scaled_dot_product_attention(queries, reader.keys, reader.values, mask, scale=scaling))
+            queries = rows.narrow(2, start, mask.shape[0])
+            output = scaled_dot_product_attention(queries, reader.keys, reader.values, mask, scale=scaling)
+            outputs.append(output.narrow(2, 0, count * group))
+            start += count * group
         output = torch.cat(outputs, 2).reshape(key_heads, tokens, group, size)
         return output.transpose(0, 1).reshape(1, tokens, heads, size)
