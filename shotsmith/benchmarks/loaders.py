@@ -25,6 +25,7 @@ _FINQA_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/",
 _AQUA_VERDICT = re.compile(
     r"(?:^|(?<=[\n.]))(?i:[\s,.:;=-]|\b(?:so|hence|thus|therefore|the|correct|final|answer|ans|option|choice|is)\b)*"
     r"\(?\b[A-E]\b[).\s]*\Z"
+    r"|\s+(?i:(?:the )?(?:correct )?(?:answer|ans)(?: is)?)[\s:.=-]*\(?[A-E]\b.*\s*\Z"
 )
 
 

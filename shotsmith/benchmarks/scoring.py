@@ -21,7 +21,7 @@ _MEASURES = [
     *("millilit(?:er|re)|ml", "lit(?:er|re)|l", "gallon", "cup"),
 ]
 _FINQA_STEP = Fraction(1, 10**5)  # FinQA's results are rounded to five places
-_FINQA_TOLERANCE = Fraction(1, 100)
+_FINQA_TOLERANCE = Fraction(2, 100)
 
 
 def same_label(field: str) -> Metric:

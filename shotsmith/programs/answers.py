@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import takewhile
 from string import ascii_uppercase
 
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -25,10 +26,10 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_LIST_OR_SUM = re.compile(r"\s*(?:[-+*/x\u00d7\u00f7^,;]|to|and)?\s*|.*\bor\b.*", re.IGNORECASE)
+_LIST_OR_SUM = re.compile(r"\s*(?:[-+*/x\u00d7\u00f7^,;]|\*\*|to|and)?\s*|.*\bor\b.*", re.IGNORECASE)
 _INVENTED_QUESTION = re.compile(r"\n(?:Test Question|Question|Q):")
 _ANSWER_MARK = re.compile(r"####|\banswer(?: is\b ?:?| ?[:=])", re.IGNORECASE)
-_CHOICE_MARK = re.compile(r"(?<![\w(\[/^*+-])[(\[]?([A-J])[)\]]|\b(?i:option|choice):? [(\[]?([A-J])\b")
+_CHOICE_MARK = re.compile(r"(?<![\w(\[/^*+-])(?<!\w [-+*/] )[(\[]?([A-J])[)\]]|\b(?i:option|choice):? [(\[]?([A-J])\b")
 _LEADING_CHOICE = re.compile(r"(?:option |choice )?[(\[]?([a-j])(?:[)\]]|\.?$|[.:] ?(?=[-$\d]))", re.IGNORECASE)
 _LEADING_CAPITAL = re.compile(r"([A-J])[.:,] |([B-H]) |(A) (?=[-$\d]|is\b|because\b)")
 _LISTED_CHOICES = re.compile(r"\b[A-H]\)?(?:,| or| and|/) ?\(?[A-H]\b")
@@ -60,15 +61,18 @@ def plain(text: str) -> str:
 def conclusion(text: str) -> str:
     """The line that states the answer: the one after the last "Answer:" or the like, or else the last line."""
     *before, after = _ANSWER_MARK.split(_without_markup(_INVENTED_QUESTION.split(text.strip())[0]))
-    lines = after.strip().splitlines() or [""]
+    lines = [line.strip() for line in after.splitlines() if line.strip()] or [""]
     # A reply may also open with its answer, and explain it below.
-    opens_with_answer = len(lines) > 1 and not any(map(_CHOICE_MARK.match, lines[1:])) and _is_bare(lines[0].strip())
-    return lines[0 if before or opens_with_answer else -1].strip()
+    if not before and not _is_bare(lines[0]):
+        lines.reverse()
+    # Options listed one a line stay together, so that none of them passes for the answer.
+    listed = list(takewhile(_LEADING_CHOICE.match, lines))
+    return ", ".join(listed) or lines[0]
 
 
 def without_preamble(text: str) -> str:
     """The whole text, less its markup and an opening such as "The answer is"."""
-    return re.sub(r"(?i)^(?:####|(?:the )?(?:final |correct )?answer(?: is\b:?|:))\s*", "", _without_markup(text))
+    return re.sub(r"(?i)^(?:(?:####|(?:the )?(?:final |correct )?answer(?: is\b:?|:))\s*)+", "", _without_markup(text))
 
 
 def whole_number(text: str) -> Number | None:
@@ -97,7 +101,7 @@ def leading_choice(text: str) -> str | None:
     if not match or _LISTED_CHOICES.match(text.lstrip("(")):
         return None
     letter = match[1].upper()
-    others = {other.upper() for other in re.findall(r"(?i)(?:[,;\n] ?|\bor |\band | (?=\())\(?([a-j])\)", text)}
+    others = {other.upper() for other in re.findall(r"(?i)(?:[,;\n] ?|\bor |\band | (?=\())\(?([a-j])(?:\)|\. )", text)}
     return letter if others | _marked_choices(text) <= {letter} else None
 
 
