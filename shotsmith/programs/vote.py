@@ -1,0 +1,113 @@
+"""Which answers are the same vote, who leads, and when counting can stop."""
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, get_args
+
+import dspy
+import pydantic
+
+from shotsmith.programs.answers import leading_choice, plain, whole_number, without_preamble
+from shotsmith.programs.content import as_text
+from shotsmith.programs.labels import closed_set
+
+# One entry a sample, in the order drawn. None abstains.
+Ballots = Sequence[Hashable | None]
+
+_WORKING = {"reasoning", "rationale", "trajectory"}
+
+
+def answer_of(prediction: dspy.Example) -> dict[str, Any]:
+    """The fields that are voted on: all but the model's working, unless there is nothing else."""
+    ignored = {"logprobs", *getattr(prediction, "_tally_fields", ())}
+    fields = {name: value for name, value in prediction.items() if name not in ignored}
+    answer = {
+        name: value for name, value in fields.items() if name not in _WORKING and not isinstance(value, dspy.Reasoning)
+    }
+    return answer or fields
+
+
+def attach_tally(prediction: dspy.Prediction, **tally: Any) -> None:
+    """Add fields about a vote beside the program's own, marked so that an enclosing vote ignores them."""
+    prediction._tally_fields = []
+    for name, value in tally.items():
+        while name in prediction:
+            name = f"vote_{name}"
+        prediction[name] = value
+        prediction._tally_fields.append(name)
+
+
+def lookalike_labels(signatures: Iterable[type[dspy.Signature]]) -> frozenset[str]:
+    """Labels of closed sets, such as "007" and "7", that would be one vote if they were read as free text."""
+    lookalikes: set[str] = set()
+    for labels in _closed_sets(signatures, set()):
+        texts = [label for label in labels if isinstance(label, str)]
+        readings = Counter(map(_read_text, texts))
+        lookalikes.update(text for text in texts if readings[_read_text(text)] > 1)
+    return frozenset(lookalikes)
+
+
+def ballot(value: Any, verbatim: frozenset[str] = frozenset()) -> Hashable:
+    """Equal for two values that are the same answer. Text in `verbatim` equals only itself."""
+    match value:
+        case bool() | enum.Enum() | None:
+            return "exactly", value
+        case str():
+            return ("exactly", value) if value in verbatim else _read_text(value)
+        case int() | float() | Decimal() | Fraction() if value == value and abs(value) != math.inf:
+            return "number", Fraction(str(value)), ""
+        case dspy.Example():
+            return ballot(answer_of(value), verbatim)
+        case pydantic.BaseModel():
+            return type(value), ballot(dict(value), verbatim)
+        case Mapping():
+            return "fields", frozenset((key, ballot(item, verbatim)) for key, item in value.items())
+        case list() | tuple():
+            return "list", tuple(ballot(item, verbatim) for item in value)
+        case set() | frozenset():
+            return "set", frozenset(ballot(item, verbatim) for item in value)
+    return "exactly", as_text(value)
+
+
+def standings(ballots: Ballots) -> list[list[int]]:
+    """The samples behind each answer, the winner's first. A tie goes to the answer that was given earliest."""
+    supporters: dict[Hashable, list[int]] = {}
+    for index, cast in enumerate(ballots):
+        if cast is not None:
+            supporters.setdefault(cast, []).append(index)
+    return sorted(supporters.values(), key=len, reverse=True)
+
+
+def next_wave(ballots: Ballots, n: int) -> int:
+    """How many more samples are needed whatever they say, out of `n` in all. At 0 the winner cannot be overtaken."""
+    remaining = n - len(ballots)
+    leader, *rivals = standings(ballots) or [[]]
+    # An answer that is yet to appear has no votes and would lose a tie. A rival that came earlier would win one.
+    to_match = max((len(rival) + (rival[0] < leader[0]) for rival in rivals), default=0)
+    # The soonest end is that all go to the leader, and each then both adds to its lead and leaves one fewer to come.
+    return max(0, math.ceil((to_match + remaining - len(leader)) / 2))
+
+
+def _read_text(text: str) -> Hashable:
+    answer = without_preamble(text)
+    if letter := leading_choice(answer):
+        return "choice", letter
+    if number := whole_number(answer):
+        unit = "" if number.unit in ("dollar", "dollars") else number.unit
+        return "number", number.value, f"%{unit}" if number.suffix == "%" else unit
+    return "text", plain(answer) or text.strip()
+
+
+def _closed_sets(annotations: Iterable[Any], seen: set[type]) -> Iterator[list[Any]]:
+    for annotation in annotations:
+        if labels := closed_set(annotation):
+            yield labels
+        elif not isinstance(annotation, type(pydantic.BaseModel)):
+            yield from _closed_sets(get_args(annotation), seen)
+        elif annotation not in seen:
+            seen.add(annotation)
+            yield from _closed_sets((field.annotation for field in annotation.model_fields.values()), seen)
