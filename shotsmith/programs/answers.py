@@ -30,7 +30,7 @@ _LIST_OR_SUM = re.compile(r"\s*(?:[-+*/x\u00d7\u00f7^,;]|\*\*|to|and)?\s*|.*\bor
 _INVENTED_QUESTION = re.compile(r"\n(?:Test Question|Question|Q):")
 _ANSWER_MARK = re.compile(r"####|\banswer(?: is\b ?:?| ?[:=])", re.IGNORECASE)
 _CHOICE_MARK = re.compile(r"(?<![\w(\[/^*+-])(?<!\w [-+*/] )[(\[]?([A-J])[)\]]|\b(?i:option|choice):? [(\[]?([A-J])\b")
-_LEADING_CHOICE = re.compile(r"(?:option |choice )?[(\[]?([a-j])(?:[)\]]|\.?$|[.:] ?(?=[-$\d]))", re.IGNORECASE)
+_LEADING_CHOICE = re.compile(r"(?ai)(?:option |choice )?[(\[]?([a-j])(?:[)\]]|\.?$|[.:] ?(?=[-$\d]))")
 _LEADING_CAPITAL = re.compile(r"([A-J])[.:,] |([B-H]) |(A) (?=[-$\d]|is\b|because\b)")
 _LISTED_CHOICES = re.compile(r"\b[A-H]\)?(?:,| or| and|/) ?\(?[A-H]\b")
 

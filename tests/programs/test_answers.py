@@ -68,6 +68,7 @@ def test_text_with_no_single_number(text):
         ("Answer:\nA. 5\nB. 20", None),
         ("So we need (S - D) first", None),
         ("F", None),
+        ("İ)", None),
         ("", None),
     ],
 )
