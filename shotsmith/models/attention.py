@@ -1,13 +1,16 @@
 """Attention for many requests packed into one row of tokens, over keys and values that they share."""
 
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-# Kernels add a ragged edge in another order, so queries and keys are padded to whole tiles.
+# A kernel's order of addition follows the shapes that it is given, and bfloat16 magnifies the last bit to about 0.1 in
+# a log-probability. So queries are padded to whole tiles, and a token reads keys up to the end of its own tile: its
+# result then depends on its position alone, whichever request first computes it.
 _QUERY_TILE = 4
 _KEY_TILE = 32
 
@@ -19,6 +22,7 @@ class Span:
     slots: np.ndarray
     positions: np.ndarray
     visible: np.ndarray  # [new token, slot]
+    prompt_length: int  # The slots after these hold branches.
 
 
 class KeyValueStore:
@@ -30,31 +34,53 @@ class KeyValueStore:
         self.desk = key.new_zeros(capacity + _KEY_TILE, 2, heads, size)
 
 
+class _Block(NamedTuple):
+    """Some rows of queries, and what they attend to."""
+
+    rows: int
+    keys: torch.Tensor
+    values: torch.Tensor
+    mask: torch.Tensor
+
+
 class _Reader:
     """One span's tensors, made once a step and used by every layer."""
 
     def __init__(self, span: Span, on_desk: np.ndarray, desk: torch.Tensor) -> None:
-        self.span = span
-        length = len(span.slots)
-        overlap = min(length, len(on_desk))
+        self._span, self._desk = span, desk
+        overlap = min(len(span.slots), len(on_desk))
         # A prefix that the request before this one left on the desk is not fetched again.
         kept = int(np.append(span.slots[:overlap] == on_desk[:overlap], False).argmin())
         self.fetch = torch.from_numpy(span.slots[kept:]).to(desk.device)
-        self.target = desk[kept:length]
-        self.keys, self.values = desk[None, : length + -length % _KEY_TILE].permute(2, 0, 3, 1, 4)
-        self._masks: dict[int | None, torch.Tensor] = {}
+        self.target = desk[kept : len(span.slots)]
+        self._blocks: dict[int | None, list[_Block]] = {}
 
-    def mask(self, window: int | None, group: int) -> torch.Tensor:
-        if window not in self._masks:
-            visible, positions = self.span.visible, self.span.positions
+    def blocks(self, window: int | None, group: int) -> list[_Block]:
+        if window not in self._blocks:
+            span = self._span
+            first = len(span.slots) - len(span.visible)
+            visible = span.visible
             if window is not None:
-                visible = visible & (positions[-len(visible) :, None] - positions < window)
-            rows = len(visible) * group
-            mask = np.zeros((rows + -rows % _QUERY_TILE, self.keys.shape[2]), np.float32)
-            mask[:rows] = -np.inf
-            mask[:rows, : visible.shape[1]][visible.repeat(group, 0)] = 0
-            self._masks[window] = torch.from_numpy(mask).to(self.keys.device, self.keys.dtype)
-        return self._masks[window]
+                visible = visible & (span.positions[first:, None] - span.positions < window)
+            tiles = range(_round_up(first, _KEY_TILE), span.prompt_length, _KEY_TILE)
+            cuts = sorted({first, *tiles, span.prompt_length, len(span.slots)})
+            self._blocks[window] = [
+                self._block(visible[start - first : end - first, :end].repeat(group, 0))
+                for start, end in pairwise(cuts)
+            ]
+        return self._blocks[window]
+
+    def _block(self, visible: np.ndarray) -> _Block:
+        rows, length = visible.shape
+        mask = np.zeros((_round_up(rows, _QUERY_TILE), _round_up(length, _KEY_TILE)), np.float32)
+        mask[:rows] = -np.inf
+        mask[:rows, :length][visible] = 0
+        keys, values = self._desk[None, : mask.shape[1]].permute(2, 0, 3, 1, 4)
+        return _Block(rows, keys, values, torch.from_numpy(mask).to(keys.device, keys.dtype))
+
+
+def _round_up(number: int, tile: int) -> int:
+    return number + -number % tile
 
 
 class PackedAttention:
@@ -62,8 +88,7 @@ class PackedAttention:
 
     def __init__(self, store: KeyValueStore, spans: list[Span]) -> None:
         self._layers = iter(store.layers)
-        self._sizes = [len(span.visible) for span in spans]
-        written = np.concatenate([span.slots[-size:] for span, size in zip(spans, self._sizes, strict=True)])
+        written = np.concatenate([span.slots[-len(span.visible) :] for span in spans])
         self._written = torch.from_numpy(written).to(store.desk.device)
         before = [written[:0], *(span.slots for span in spans)]
         self._readers = [_Reader(span, slots, store.desk) for span, slots in zip(spans, before, strict=False)]
@@ -86,12 +111,12 @@ class PackedAttention:
         rows = query.reshape(key_heads, group, tokens, size).transpose(1, 2).reshape(1, key_heads, -1, size)
         rows = pad(rows, (0, 0, 0, _QUERY_TILE))
         outputs, start = [], 0
-        for reader, count in zip(self._readers, self._sizes, strict=True):
+        for reader in self._readers:
             torch.index_select(layer, 0, reader.fetch, out=reader.target)
-            mask = reader.mask(sliding_window, group)
-            queries = rows.narrow(2, start, mask.shape[0])
-            output = scaled_dot_product_attention(queries, reader.keys, reader.values, mask, scale=scaling)
-            outputs.append(output.narrow(2, 0, count * group))
-            start += count * group
+            for block in reader.blocks(sliding_window, group):
+                queries = rows.narrow(2, start, block.mask.shape[0])
+                output = scaled_dot_product_attention(queries, block.keys, block.values, block.mask, scale=scaling)
+                outputs.append(output.narrow(2, 0, block.rows))
+                start += block.rows
         output = torch.cat(outputs, 2).reshape(key_heads, tokens, group, size)
         return output.transpose(0, 1).reshape(1, tokens, heads, size)

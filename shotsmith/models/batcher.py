@@ -80,7 +80,7 @@ class Batcher:
                 self._schedule()
 
     def _gather(self) -> list[_Job]:
-        """Start the new jobs. Callers come in bursts, and a pass costs much the same for one as for ten, so wait for a lull."""
+        """Start the new jobs. Callers come in bursts and a small pass is wasteful, so wait for a lull."""
         while True:
             with self._lock:
                 jobs = [job for job in self._jobs if not job.future.done()]

@@ -4,7 +4,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 DTYPES = ("bfloat16", "float16", "float32")
 # The cache of keys and values must hold one whole prompt, so this bounds its memory.
 LONGEST_CONTEXT = 32_768
+_MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model"}
 
 _loading = threading.RLock()
 _loaded: "weakref.WeakValueDictionary[tuple[str, str], Batcher]" = weakref.WeakValueDictionary()
@@ -40,6 +41,9 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
+        return self._current_fingerprint()
+
+    def _current_fingerprint(self) -> str:
         if Path(self.source).is_dir():
             files = sorted(file for file in Path(self.source).resolve().iterdir() if file.suffix in _MODEL_SUFFIXES)
             stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
@@ -75,6 +79,10 @@ class Checkpoint:
         from shotsmith.models.batcher import Batcher
         from shotsmith.models.network import Network
 
+        if self._current_fingerprint() != self.fingerprint:
+            raise ModelError(
+                f"The files in {self.source!r} have changed since this LocalLM named them. Make a new one."
+            )
         device, dtype = self._placement
         vocabulary, context_length = self.vocabulary, self.context_length
         with self._explained():
@@ -90,7 +98,7 @@ class Checkpoint:
 
     @cached_property
     def _revision(self) -> str:
-        """The hub commit: the one already on disk if there is one, so that a run needs no network and keeps its cache."""
+        """The hub commit. One already on disk is preferred, so that a run needs no network and keeps its cache."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         with self._explained():
@@ -98,12 +106,20 @@ class Checkpoint:
             return Path(config if isinstance(config, str) else hf_hub_download(self.source, "config.json")).parent.name
 
     def _from_pretrained(self, auto_class: str, **options: Any) -> Any:
-        revision = None if Path(self.source).is_dir() else self._revision
         with _loading, self._explained():
             import transformers
+            from huggingface_hub import try_to_load_from_cache
 
-            loader = getattr(transformers, auto_class)
-            return loader.from_pretrained(self.source, revision=revision, trust_remote_code=False, **options)
+            revision = None if Path(self.source).is_dir() else self._revision
+            on_disk = revision is None or all(
+                isinstance(try_to_load_from_cache(self.source, name, revision=revision), str)
+                for name in ("tokenizer.json", "model.safetensors")
+            )
+            # A download is worth a progress bar. Reading from disk is not, and would break into the caller's own.
+            with _without_progress_bar() if on_disk else nullcontext():
+                return getattr(transformers, auto_class).from_pretrained(
+                    self.source, revision=revision, local_files_only=on_disk, trust_remote_code=False, **options
+                )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -118,4 +134,14 @@ class Checkpoint:
             ) from error
 
 
-_MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model"}
+@contextmanager
+def _without_progress_bar() -> Iterator[None]:
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()

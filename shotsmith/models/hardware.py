@@ -1,8 +1,13 @@
-"""Which device and dtype to use, and faster linear layers for the CPU."""
+"""Which device and dtype to use, and what makes a model fast on the CPU."""
 
+import ctypes
+import platform
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def best_device() -> str:
@@ -34,8 +39,6 @@ class PackedLinear(torch.nn.Module):
 
 def tune(model: Any) -> None:
     """Change a model in place, for inference only."""
-    from transformers.pytorch_utils import Conv1D
-
     # bfloat16 logits come in steps of about 0.1, which would tie labels.
     head = model.get_output_embeddings()
     for name, parameter in list(head.named_parameters()):
@@ -55,3 +58,12 @@ def tune(model: Any) -> None:
     # Loaded weights map their file, which fine-tuning may rewrite.
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
+    if model.device.type == "cpu":
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing activations back to the kernel after each layer, only to fault them in for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, mebibytes in ((_M_MMAP_THRESHOLD, 32), (_M_TRIM_THRESHOLD, 128), (_M_TOP_PAD, 64)):
+            ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)

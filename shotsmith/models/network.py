@@ -135,4 +135,4 @@ def _span(slots: list[int], start: int, branches: Sequence[tuple[int, ...]], spa
         visible[row, length:] = False
         visible[row, [columns[branch[: depth + 1]] for depth in range(len(branch))]] = True
     positions = [*range(length), *(length + len(branch) - 1 for branch in branches)]
-    return Span(np.array(slots + spare), np.array(positions), visible)
+    return Span(np.array(slots + spare), np.array(positions), visible, length)

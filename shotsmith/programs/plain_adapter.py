@@ -166,7 +166,7 @@ def _split(signature: type[dspy.Signature], completion: str) -> dict[str, str]:
 
 
 def _is_echo(signature: type[dspy.Signature], before: str) -> bool:
-    """Whether an output's name after `before` is this answer's, and not that of a further block that the model made up."""
+    """Whether an output's name after `before` is this answer's, and not a block's that the model made up."""
     inputs = [_prefix(field) for field in signature.input_fields.values()]
     if before.lstrip(_DECORATION + "\n").startswith(tuple(inputs)):
         return True
