@@ -6,20 +6,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .checks import Check, Demos, Trial
-from .race_model import believe
-from .race_moves import Moves
+from .checks import Check, Demos, Results, Trial
+from .race_model import Model
+from .race_moves import Moves, place_in_label
 
-ROUNDS = 10
-FIRST = 5
-LASTW = 3
-UCB = 1.0
-PROPOSALS = 200
-FRESH = 0.25
-PARENTS = 4
-STOP = 0.018
-STRAT = 1
-DEPTH = 0.3
+MOST_ROUNDS = 12
+SMALLEST_BATCH = 40
+MOST_CHECKS_AN_ITEM = 30
+"""Past this, more checks fit the validation items' accidents and little else."""
+
+PROPOSALS = 150
+"""New sets that the model judges each round. It costs no check to turn one down."""
+
+MUTANTS = 0.6
+"""Their share that are mutants of the leaders, once a third of the rounds has shown who leads."""
+
+OPTIMISM = 2.5
+"""Sets are checked in order of their value plus this many deviations."""
+
+SETTLING = ((120, 0.005), (400, 0.035))
+"""The race settles when, after this many checks, the model's prize is below this. Early on it takes surer signs."""
+
+BASELINE_ITEMS = 16
+RANKED = 8
+DEPTH = 0.5
+FIRST = 2
+
+Record = dict[Trial, tuple[float, float, int]]
 
 
 class Standing(NamedTuple):
@@ -47,86 +60,116 @@ def race(
     lengths: np.ndarray | None = None,
     max_length: float = math.inf,
 ) -> Iterator[Standing]:
-    """Search for the best ordered set of demos, and yield the standing after each round."""
+    """Search for the best ordered set of demos, and yield the standing after each round.
+
+    No batch holds more new trials than `remaining()`. Sets have `k` demos, or any number if it is None, and their
+    `lengths` sum to at most `max_length`. Those of `starts` that keep these rules enter the first round.
+    `baselines` cannot win: they are checked on some of the winner's items, so that the caller can compare them.
+    """
     if pool_labels is None or item_labels is None:
         pool_labels, item_labels = np.zeros(pool, int), np.zeros(items, int)
     lengths = np.ones(pool) if lengths is None else lengths
     moves = Moves(pool_labels, lengths, k, max_length, rng)
-    order = _stratified(item_labels) if STRAT else np.arange(items)
-    results: dict[Trial, tuple[float, float, int]] = {}
-    entrants = [d for d in starts if moves.allows(d)] + [moves.fresh() for _ in range(PROPOSALS)]
-    queue = [d for d in dict.fromkeys(entrants) if d not in baselines] or entrants[:1]
-    ranking = queue[:1]
-    tried: dict[Demos, None] = {}
-    limit, cursor, done, left = max(200, 30 * items), 0, 0, ROUNDS
-    rivals = list(baselines)
-    while left and (budget := min(remaining(), limit - len(results))) > 0:
-        left = min(left, max(1, budget // 40))
-        batch = budget // left
-        first = FIRST * max(1, batch / 60) ** DEPTH
-        progress = done / max(1, done + left - 1) if left > 1 else 1
-        depth = first ** (1 - progress) * (batch / (LASTW * max(1, batch / 60) ** DEPTH)) ** progress
-        yard = rivals if left <= 2 else []
-        if not done:
-            depth = min(depth, batch / (len(yard) + 2))
-        depth = int(np.clip(depth, 1, items))
-        window = order[(cursor + np.arange(depth)) % items].tolist()
-        cursor += depth
-        trials: list[Trial] = []
-        field = []
-        for demos in [queue[0], *yard, *queue[1:]]:
-            new = [
-                (demos, i)
-                for i in (window[:24] if demos in yard and left == 2 else window)
-                if (demos, i) not in results
-            ]
-            if len(trials) + len(new) > min(budget, batch + depth // 2) and field:
-                break
-            trials += new[:budget]
-            if demos not in baselines or demos == queue[0]:
-                field.append(demos)
+    model = Model(pool_labels, item_labels, lengths / (lengths.mean() or 1) * (k is None), starts)
+    upcoming = _stratified(item_labels)
+    limit = MOST_CHECKS_AN_ITEM * max(items, 10)
+    record: Record = {}
+    rivals = list(dict.fromkeys(baselines))
+
+    entrants = [*filter(moves.allows, starts), *(moves.fresh() for _ in range(2 * PROPOSALS))]
+    queue = [demos for demos in dict.fromkeys(entrants) if demos not in baselines] or entrants[:1]
+    ranking, settled = queue[:1], False
+    done, left = 0, min(MOST_ROUNDS, max(1, math.isqrt(max(0, min(remaining(), limit)) // 6)))
+    while left and (budget := min(remaining(), limit - len(record))) > 0:
+        if done:
+            yield Standing(ranking[:RANKED], settled=False)
+        left = min(left, max(1, budget // SMALLEST_BATCH))
+        batch, guests = budget // left, rivals if left <= 2 else []
+        depth = min(items, _depth(batch, done, left, len(guests)))
+        window, upcoming = upcoming[:depth].tolist(), np.roll(upcoming, -depth)
+
+        # The leader goes first, then any baselines, then as many of the queue as the batch holds.
+        entries = {ranking[0]: window}
+        entries |= {demos: window[: 2 * BASELINE_ITEMS] if left == 2 else window for demos in guests}
+        entries |= {demos: window for demos in queue}
+        field, trials = _fill(entries, record, min(budget, batch + depth // 2))
+        settled = budget < remaining() or 2 * len(trials) < batch
         if trials:
-            results.update(zip(trials, zip(*check(trials))))
-        tried.update(dict.fromkeys(field))
-        done += 1
-        left -= 1
-        if left == 1 and yard:
-            rivals = [b for b in rivals if _close(results, b, field[0])]
-        sets = list(tried)
-        if left > 1:
-            b = believe(results, sets, pool_labels, item_labels, lengths)
-            top = [sets[i] for i in np.argsort(-b.means, kind="stable")[:8]]
-            new = [
-                moves.fresh()
-                if rng.random() < FRESH
-                else moves.mutant(top[rng.integers(min(PARENTS, len(top)))], top[rng.integers(len(top))])
-                for _ in range(PROPOSALS)
-            ]
-            sets += [d for d in dict.fromkeys(new) if d not in tried and d not in baselines]
-        b = believe(results, sets, pool_labels, item_labels, lengths)
-        ranking = [sets[i] for i in np.argsort(-b.means[: len(tried)], kind="stable")]
-        if not left:
-            ranking.sort(key=lambda d: d not in field)
-        queue = [sets[i] for i in np.argsort(-b.means - UCB * b.deviations, kind="stable")]
-        if left > 2 and len(results) >= 150 and b.spread < STOP:
-            left, limit = 1, min(limit, len(results) + 24 * (3 + len(baselines)))
-            queue = ranking
-        if left:
-            yield Standing(ranking[:8], False)
-    yield Standing(ranking[:8], limit - len(results) < remaining())
+            record.update(zip(trials, zip(*check(trials), strict=True), strict=True))
+        done, left = done + 1, left - 1
+
+        raced = [trial for trial in record if trial[0] not in baselines or trial[0] == ranking[0]]
+        tried = list(dict.fromkeys(demos for demos, _ in raced))
+        proposals = _propose(moves, ranking, mutate=2 * done > left) if left > 2 else []
+        sets = list(dict.fromkeys(tried + [demos for demos in proposals if demos not in baselines]))
+        belief = model.believe(sets, raced, Results(*map(np.array, zip(*map(record.get, raced), strict=True))))
+        ranking = _best_first(tried, belief.values[: len(tried)])
+        queue = _best_first(sets, belief.values + OPTIMISM * belief.doubts)
+
+        if left < 2:
+            # The winner must have met the baselines, so it comes from the sets that have just raced.
+            ranking.sort(key=lambda demos: demos not in field)
+            queue = [demos for demos in queue if demos in field]
+            rivals = [demos for demos in rivals if not _clearly_behind(demos, ranking[0], record)]
+        elif belief.prize < np.interp(len(record), *zip(*SETTLING, strict=True), left=0):
+            left, limit, queue = 1, min(limit, len(record) + 24 * (2 + len(rivals))), ranking
+        if not left and k is None:
+            equals = [demos for demos in ranking if demos in field and _gaps(ranking[0], demos, record).sum() <= 0]
+            winner = min(equals, key=lambda demos: lengths[list(demos)].sum())
+            ranking.sort(key=lambda demos: demos != winner)
+    yield Standing(ranking[:RANKED], settled)
 
 
-def _close(results, baseline, leader):
-    gaps = np.array(
-        [results[leader, i][0] - r[0] for (d, i), r in results.items() if d == baseline and (leader, i) in results]
-    )
-    return len(gaps) < 16 or gaps.mean() <= gaps.std() / len(gaps) ** 0.5
+def _depth(batch: int, done: int, left: int, guests: int) -> int:
+    """Items for each set this round: from many sets on about two items, geometrically, to about three sets."""
+    scale = max(1, batch / 60) ** DEPTH
+    first, last = FIRST * scale, batch / (3 * scale)
+    if not done and left == 1:
+        return max(1, min(math.isqrt(batch), batch // (2 + guests)))
+    depth = first * (last / first) ** (done / (done + left - 1))
+    if guests and done:
+        depth = min(max(depth, BASELINE_ITEMS), batch / (2 + guests))
+    return max(1, int(depth))
+
+
+def _fill(entries: dict[Demos, list[int]], record: Record, room: int) -> tuple[set[Demos], list[Trial]]:
+    """The entries, in order, whose new trials fit in `room`, and those trials."""
+    field: set[Demos] = set()
+    trials: list[Trial] = []
+    for demos, window in entries.items():
+        new = [(demos, item) for item in window if (demos, item) not in record]
+        if len(trials) + len(new) > room:
+            break
+        field.add(demos)
+        trials += new
+    return field, trials
+
+
+def _propose(moves: Moves, ranking: list[Demos], *, mutate: bool) -> list[Demos]:
+    """Fresh sets, and mutants of the top four that may borrow a demo from the top eight."""
+    mutants = int(PROPOSALS * MUTANTS) if mutate else 0
+    parents, donors = (moves.rng.integers(min(top, len(ranking)), size=mutants) for top in (4, 8))
+    changed = [moves.mutant(ranking[parent], ranking[donor]) for parent, donor in zip(parents, donors, strict=True)]
+    return changed + [moves.fresh() for _ in range(PROPOSALS - mutants)]
+
+
+def _clearly_behind(baseline: Demos, leader: Demos, record: Record) -> bool:
+    """Whether the baseline has had its items, and trails the leader on them by over two standard errors."""
+    gaps = _gaps(leader, baseline, record)
+    return len(gaps) >= BASELINE_ITEMS and gaps.mean() > 2 * gaps.std() / math.sqrt(len(gaps))
+
+
+def _gaps(leader: Demos, other: Demos, record: Record) -> np.ndarray:
+    """The leader's score less the other's, on each item that both have had."""
+    shared = [item for demos, item in record if demos == other and (leader, item) in record]
+    return np.array([record[leader, item][0] - record[other, item][0] for item in shared])
+
+
+def _best_first(sets: list[Demos], values: np.ndarray) -> list[Demos]:
+    return [sets[index] for index in np.argsort(-values, kind="stable")]
 
 
 def _stratified(labels: np.ndarray) -> np.ndarray:
     """The items in an order that keeps the labels' proportions in every stretch."""
-    places = np.empty(len(labels))
-    for label in np.unique(labels):
-        members = np.flatnonzero(labels == label)
-        places[members] = (np.arange(len(members)) + 0.5) / len(members)
-    return np.argsort(places, kind="stable")
+    _, label, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return np.argsort((place_in_label(labels) + 0.5) / counts[label], kind="stable")

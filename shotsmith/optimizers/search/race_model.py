@@ -1,140 +1,148 @@
-"""What Race believes of every set, tried or not: a Gaussian process over sets, with an effect for each item."""
+"""What Race believes of every set, checked or not. docs/race.md explains the model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, softmax
 
-from .checks import Demos, Trial
+from .checks import Demos, Results, Trial
+from .race_regression import Regression
 
-KD, KL, KU, KI = 0.4, 0.2, 0.15, 0.25
-AD, AL, AU, AI = 0.4, 0.2, 0.15, 0.25
-TAU = 0.18
-ATAU = 0.35
-SMOOTH = 0.2
-BAL = 0.5
-BALSD = 0.15
-COV = 0.15
-COVSD = 0.1
+SPREADS = np.array([0, 0.18, 0.35, 1, 3])
+"""How much sets may differ, in deviations of one check's noise. Recorded models are near the second."""
+
+SPREAD_PRIOR = np.array([0.5, 0.37, 0.1, 0.02, 0.01])
+
+BIAS_SPREAD = 0.35
+"""How much sets differ in the labels that they make the model choose, in the same units."""
+
 PULL = 0.5
-TW = 0.5
-SIZE = 0.002
+"""How strongly a demo draws answers to its own label, before the evidence corrects it."""
+
+MARGIN_WIDTH = 0.25
+"""A win or a loss by less than about this many deviations of the margins counts as partly luck."""
+
+DEMO_COST = 0.001
+"""What a demo of average length must add, as a share of the scores' range, when the size is searched."""
+
+LEVEL = 0.2
+"""The prior variance of what all sets have in common."""
+
+BAL = 2.2
+COV = 0.4
 
 
 class Belief(NamedTuple):
-    means: np.ndarray
-    deviations: np.ndarray
-    spread: float
+    """Scores here are shares of the range of those seen."""
+
+    values: np.ndarray
+    """Each set's expected score, up to a constant."""
+
+    doubts: np.ndarray
+    """The deviation of each set's gap to the best checked set."""
+
+    prize: float
+    """The chance that sets differ at all, times the average set's distance from a perfect score."""
 
 
-class Table:
-    def __init__(self, rows, cols, values):
-        self.rows, self.cols = rows, cols
-        W = np.zeros((rows.max() + 1, cols.max() + 1))
-        W[rows, cols] = 1
-        self.W = W
-        self.n = W.sum(0)
-        self.centre = values.mean(0)
-        v = values - self.centre
-        sums = np.zeros((W.shape[1], v.shape[1]))
-        np.add.at(sums, cols, v)
-        within = v - (sums / self.n[:, None])[cols]
-        total = (v**2).sum(1).mean()
-        self.noise = ((within**2).sum() + total) / (len(v) - W.shape[1] + 1) + 1e-9
-        lam = self.noise / max(total - self.noise, 0.2 * self.noise)
-        self.P = np.diag(W.sum(1)) - (W / (self.n + lam)) @ W.T
-        self.h = np.zeros((len(W), v.shape[1]))
-        np.add.at(self.h, rows, v - (sums / (self.n + lam)[:, None])[cols])
+@dataclass(frozen=True)
+class Model:
+    """What is known before any check. A task with no closed set of labels has label 0 on every row."""
 
-    def posterior(self, K, diag, prior):
-        n = len(self.P)
-        G = np.linalg.inv(np.eye(n) + self.P @ K[:n])
-        return self.centre + prior + K @ (G @ (self.h - self.P @ prior[:n])), np.maximum(
-            diag - ((K @ (G @ self.P)) * K).sum(1), 0
-        )
+    pool_labels: np.ndarray
+    item_labels: np.ndarray
+    costs: np.ndarray
+    starts: Collection[Demos]
+
+    def believe(self, sets: Sequence[Demos], trials: Sequence[Trial], results: Results) -> Belief:
+        """Judge `sets`, which lists those that have trials first."""
+        number = {demos: index for index, demos in enumerate(sets)}
+        rows, items = np.array([(number[demos], item) for demos, item in trials]).T
+        span = np.ptp(results.scores)
+        scores = (results.scores - results.scores.min()) / span if span else 1.0 * (results.scores > 0)
+        fit = Regression(rows, items, _smoothed(scores, results.margins)[:, None])
+
+        members = np.zeros((len(sets), len(self.pool_labels)))
+        for index, demos in enumerate(sets):
+            members[index, demos] = 1
+        sizes = members.sum(axis=1)
+        labels = np.union1d(self.pool_labels, self.item_labels)
+        gold = 1.0 * (self.item_labels[:, None] == labels)
+        mix = np.sqrt(members @ (self.pool_labels[:, None] == labels) / sizes[:, None])
+        likeness = _likeness(members, mix)
+
+        evidence = [fit.log_evidence(LEVEL + spread**2 * likeness) for spread in SPREADS]
+        odds = np.log(SPREAD_PRIOR) + evidence
+        differ, spread = softmax(odds)[1:].sum(), softmax(odds[1:]) @ SPREADS[1:]
+
+        # Each trait, with the prior mean and deviation of its effect on the score, in deviations of the noise.
+        traits = [
+            (_coverage(mix > 0, sizes, gold.mean(axis=0)), COV, 0.3),
+            (np.array([demos in self.starts for demos in sets]), 0.1, 0.1),
+            (np.log(sizes), 0.05, 0.1),
+            (np.log(sizes / 4) ** 2, 0.0, 0.05),
+        ]
+        if len(labels) > 1:
+            chosen = 1.0 * (results.answers[:, None] == labels)
+            excess = Regression(rows, items, chosen - gold[items] * chosen.sum(axis=1, keepdims=True))
+            bias, biases_differ = _label_bias(excess, likeness, mix, gold.mean(axis=0))
+            trust = _agreement(scores, results.answers == self.item_labels[items])
+            traits.append((bias, -BAL * trust, 0.45))
+            differ = max(differ, trust * biases_differ)
+        features, effects, deviations = (np.array(column) for column in zip(*traits, strict=True))
+        features = features.T - features[:, : fit.checked].mean(axis=1)
+
+        kernel = LEVEL + spread**2 * likeness + (features * deviations**2) @ features.T
+        means = fit.means(kernel, np.sqrt(fit.noise(kernel)) * features @ effects[:, None])[:, 0]
+        values = differ * means - DEMO_COST * members @ self.costs
+        leader = np.arange(fit.checked) == values[: fit.checked].argmax()
+        return Belief(values, differ * np.sqrt(fit.variances(kernel, 1.0 * leader)), differ * (1 - scores.mean()))
 
 
-def believe(
-    results: dict[Trial, tuple[float, float, int]], sets: Sequence[Demos], pool_labels, item_labels, lengths
-) -> Belief:
-    index = {d: i for i, d in enumerate(sets)}
-    trials = [t for t in results if t[0] in index]
-    rows = np.array([index[t[0]] for t in trials])
-    it = np.array([t[1] for t in trials])
-    cols = np.unique(it, return_inverse=True)[1]
-    n = rows.max() + 1
-    scores, margins, answers = np.array([results[t] for t in trials]).T
-    answers = answers.astype(int)
-    scores = (scores - scores.min()) / (np.ptp(scores) or 1)
-    y = scores
+def _likeness(members: np.ndarray, mix: np.ndarray) -> np.ndarray:
+    """Sets score alike when they share demos, pairs of demos, or a mix of labels. Order is each set's own."""
+    unit = members / np.linalg.norm(members, axis=1, keepdims=True)
+    overlap = unit @ unit.T
+    distance = 1 - mix @ mix.T
+    same_mix = np.exp(-distance / (2 * distance.mean() + 1e-6))
+    return 0.35 * overlap + 0.4 * overlap**2 + 0.3 * same_mix + 0.2 * np.eye(len(members))
+
+
+def _coverage(shown: np.ndarray, sizes: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """How much of the labels each set shows, out of the most that its size allows. Common labels count for more."""
+    weights = frequencies + frequencies.mean()
+    most = np.sort(weights)[::-1].cumsum()
+    return shown @ weights / most[np.minimum(sizes, len(most)).astype(int) - 1]
+
+
+def _label_bias(
+    excess: Regression, likeness: np.ndarray, mix: np.ndarray, frequencies: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """How far each set's shares of answers should lie from the gold labels', and the chance that sets differ in it."""
+    kernel = LEVEL + BIAS_SPREAD**2 * likeness
+    shares = np.clip(frequencies + excess.centre / 2, 0, 1)
+    pull = 2 * PULL * (mix - mix[: excess.checked].mean(axis=0)) * np.sqrt(shares * (1 - shares))
+    means = excess.means(kernel, pull - pull.mean(axis=1, keepdims=True))
+    variances = excess.variances(kernel, np.full(excess.checked, 1 / excess.checked))
+    odds = excess.log_evidence(kernel) - excess.log_evidence(np.full_like(kernel, LEVEL))
+    return np.sqrt((means**2).sum(axis=1) + variances), expit(odds)
+
+
+def _smoothed(scores: np.ndarray, margins: np.ndarray) -> np.ndarray:
+    """The scores, with narrow wins and losses drawn towards a tie, as far as the metric follows the gold label."""
     known = np.isfinite(margins)
-    if known.sum() > 1 and SMOOTH:
-        m = margins[known]
-        y = y.copy()
-        y[known] += agreement(scores[known], m > 0) * (expit(m / (SMOOTH * m.std() + 1e-9)) - (m > 0))
-    X = np.zeros((len(sets), len(pool_labels)), np.float32)
-    size = np.array([len(d) for d in sets])
-    X[np.repeat(np.arange(len(sets)), size), np.concatenate(sets)] = 1
-    C = max(pool_labels.max(), item_labels.max(), answers.max()) + 1
-    counts = X @ np.eye(C)[pool_labels]
-    shared = (X @ X[:n].T) / np.sqrt(size[:, None] * size[:n])
-    freq = np.bincount(item_labels, minlength=C) / len(item_labels)
-    share = np.sqrt(counts / size[:, None])
-    share -= share[:n].mean(0)
-    sq = (share**2).sum(1)
-    dist = sq[:, None] + sq[:n] - 2 * share @ share[:n].T
-    lab = np.exp(-dist / (4 * sq[:n].mean() + 1e-9)) * 2
-    same = shared > 0.999
-    I = np.eye(len(sets), n)
-    table = Table(rows, cols, y[:, None])
-    feats = [np.log(size)]
-    mu = [0.02]
-    sd = [0.03]
-    if C > 1:
-        feats.append((counts > 0) @ (freq + 1 / C) / 2)
-        mu.append(COV)
-        sd.append(COVSD)
-        if (answers >= 0).any() and BAL:
-            gold = item_labels[it]
-            A = Table(rows, cols, (np.eye(C)[answers] - np.eye(C)[gold]) * (answers >= 0)[:, None])
-            Ka = ATAU**2 * (AD * shared + AL * lab + AU * same + AI * I + 4)
-            da = ATAU**2 * (AD + 2 * AL + AU + AI + 4)
-            P = np.bincount(answers[answers >= 0], minlength=C) / len(answers)
-            pull = share * np.sqrt((P + freq) / 2 * (1 - (P + freq) / 2)) * 2
-            pull -= pull.mean(1, keepdims=True)
-            GP = np.linalg.solve(np.eye(n) + A.P @ Ka[:n], np.hstack([A.P @ pull[:n], A.h]))
-            nz = A.noise / min(C - 1, 5)
-            beta = ((pull[:n] * GP[:, C:]).sum() / nz + PULL / 0.09) / ((pull[:n] * GP[:, :C]).sum() / nz + 1 / 0.09)
-            ex, var = A.posterior(Ka, da, beta * pull)
-            off = np.sqrt((ex**2).sum(1) + var * A.noise)
-            ag = agreement(scores, answers == gold)
-            feats.append(-off)
-            mu.append(BAL * ag)
-            sd.append(BALSD)
-    F = np.stack(feats, 1)
-    F = F - F[:n].mean(0)
-    prior = (F @ mu)[:, None] * min(1, table.noise**0.5 / 0.3)
-    K0 = KD * shared + KL * lab + KU * same + KI * I + 4
-    d0 = KD + 2 * KL + KU + KI + 4
-    L = np.linalg.cholesky(K0[:n])
-    d, V = np.linalg.eigh(L.T @ table.P @ L)
-    z = V.T @ L.T @ table.h[:, 0]
-    grid = np.linspace(-3, 4, 29)
-    t2 = (TAU * np.exp(TW * grid)) ** 2
-    w = softmax(
-        0.5 * (t2[:, None] * z**2 / table.noise / (1 + t2[:, None] * d) - np.log1p(t2[:, None] * d)).sum(1)
-        - 0.5 * grid**2
-    )
-    tau = w @ np.sqrt(t2)
-    Fs = F * sd / 0.35
-    mean, var = table.posterior(tau**2 * K0 + Fs @ Fs[:n].T, tau**2 * d0 + (Fs**2).sum(1), prior)
-    mean = mean[:, 0]
-    if np.ptp(size):
-        cost = X @ lengths
-        mean = mean - SIZE * cost / (lengths.mean() or 1)
-    return Belief(mean, np.sqrt(var * table.noise), tau * table.noise**0.5 * min(1, (1 - scores.mean()) / 0.3))
+    if not known.any():
+        return scores
+    margins, smoothed = margins[known], scores.copy()
+    softened = expit(margins / (MARGIN_WIDTH * margins.std() + 1e-12))
+    smoothed[known] += _agreement(scores[known], margins > 0) * (softened - (margins > 0))
+    return smoothed
 
 
-def agreement(scores, right):
-    return float(np.clip(np.cov(scores, right, bias=True)[0, 1] / (right.var() + 1e-9), 0, 1))
+def _agreement(scores: np.ndarray, right: np.ndarray) -> float:
+    """The share of the scores' variance that choosing the gold label explains, or 0 if it lowers them."""
+    if not (np.ptp(scores) and right.any() and not right.all()):
+        return 0.0
+    return max(0.0, float(np.corrcoef(scores, right)[0, 1])) ** 2

@@ -4,9 +4,11 @@ import numpy as np
 
 from .checks import Demos
 
-SAME_LABEL = 0.0
-COVER = 0.7
-MOVES = (0.5, 0.2, 0.3)
+COVERING = 0.7
+"""The share of fresh sets that cover as many labels as they can. The rest let the evidence say otherwise."""
+
+FROM_POOL, FROM_DONOR = 0.55, 0.3
+"""The shares of mutants by where their new demo comes from. The rest only change the order."""
 
 
 class Moves:
@@ -26,28 +28,28 @@ class Moves:
         return distinct and len(demos) in self.sizes and self.lengths[list(demos)].sum() <= self.max_length
 
     def fresh(self) -> Demos:
-        """A random set. Most cover as many labels as they can; the rest let the evidence say otherwise."""
+        """A random set of a random allowed size."""
         size = self.sizes[self.rng.integers(len(self.sizes))]
-        drawn = self.rng.choice(len(self.labels), min(len(self.labels), 6 * size), replace=False)
-        if self.rng.random() < COVER:
-            labels = self.labels[drawn]
-            earlier_of_its_label = np.tril(labels[:, None] == labels).sum(axis=1)
-            drawn = drawn[np.argsort(earlier_of_its_label, kind="stable")]
+        drawn = self.rng.choice(len(self.labels), min(len(self.labels), 4 * size), replace=False)
+        if self.rng.random() < COVERING:
+            drawn = drawn[np.argsort(place_in_label(self.labels[drawn]), kind="stable")]
         return self._shortened(self.rng.permutation(drawn[:size]).tolist())
 
     def mutant(self, parent: Demos, donor: Demos) -> Demos:
-        """The parent with one demo moved, swapped, added or dropped. A newcomer is the donor's or the pool's."""
+        """The parent with one demo moved, swapped, added or dropped."""
         demos = list(parent)
         move, slot, place = self.rng.random(), self.rng.integers(len(demos)), self.rng.integers(len(demos))
-        newcomer = int(self.rng.integers(len(self.labels))) if move < MOVES[0] else donor[self.rng.integers(len(donor))]
-        if move > 1 - MOVES[1] or newcomer in demos:
+        source = range(len(self.labels)) if move < FROM_POOL else donor
+        newcomer = source[self.rng.integers(len(source))]
+        size = len(demos) + int(self.rng.integers(-1, 2))
+        if size < len(demos) and size in self.sizes:
+            del demos[slot]
+        elif move > FROM_POOL + FROM_DONOR or newcomer in demos:
             demos.insert(place, demos.pop(slot))
-        elif (size := len(demos) + self.rng.integers(-1, 2)) == len(demos) or size not in self.sizes:
-            demos[slot] = newcomer
-        elif size > len(demos):
+        elif size > len(demos) and size in self.sizes:
             demos.insert(place, newcomer)
         else:
-            del demos[slot]
+            demos[slot] = newcomer
         return self._shortened(demos)
 
     def _shortened(self, demos: list[int]) -> Demos:
@@ -57,3 +59,8 @@ class Moves:
                 break  # These are the shortest there are, and only rounding put them over.
             demos[lengths.argmax()] = int(self.rng.choice(shorter))
         return tuple(demos)
+
+
+def place_in_label(labels: np.ndarray) -> np.ndarray:
+    """For each entry, how many earlier ones have its label."""
+    return np.tril(labels[:, None] == labels, -1).sum(axis=1)
