@@ -6,6 +6,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import diskcache
+
 from shotsmith.errors import InputError, StorageError
 
 PathLike = str | os.PathLike[str]
@@ -14,6 +16,16 @@ PathLike = str | os.PathLike[str]
 def cache_folder(chosen: PathLike | None = None) -> Path:
     """Where replies and embeddings are kept: the given folder, else $SHOTSMITH_CACHE_DIR, else ~/.cache/shotsmith."""
     return Path(chosen or os.environ.get("SHOTSMITH_CACHE_DIR") or "~/.cache/shotsmith").expanduser()
+
+
+class RawDisk(diskcache.Disk):
+    """Keeps text and bytes inside the database as they are, and never unpickles what someone else put there."""
+
+    def store(self, value: str | bytes, read: bool, key: Any = None) -> tuple[int, int, None, str | bytes]:
+        return 0, diskcache.core.MODE_RAW, None, value
+
+    def fetch(self, mode: int, filename: str | None, value: Any, read: bool) -> Any:
+        return value
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -31,7 +43,9 @@ def write_text(path: PathLike, text: str) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise StorageError(f"Cannot write {target}: {error.strerror}. Free some space or choose another path.") from None
+        raise StorageError(
+            f"Cannot write {target}: {error.strerror}. Free some space or choose another path."
+        ) from None
 
 
 def write_document(path: PathLike, kind: str, version: int, content: dict[str, Any]) -> None:
@@ -51,7 +65,10 @@ def read_json(path: PathLike) -> Any:
 
 def read_document(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
     """The content that `write_document` stored. Refuses other formats and versions above `newest`."""
-    document = read_json(path)
+    return content_of(read_json(path), path, kind, newest)
+
+
+def content_of(document: Any, path: PathLike, kind: str, newest: int) -> dict[str, Any]:
     if not isinstance(document, dict) or document.pop("format", None) != f"shotsmith.{kind}":
         raise InputError(f"{path} is not a shotsmith {kind} file. Check the path.")
     version = document.pop("version", None)

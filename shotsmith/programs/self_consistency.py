@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import inspect
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from dspy.utils.exceptions import AdapterParseError
 from shotsmith.errors import InputError
 from shotsmith.programs import vote
 from shotsmith.programs.sampling import Sampling
-from shotsmith.programs.structure import all_predictors, clone
+from shotsmith.programs.structure import all_predictors, clone, has_method, run_program
 
 _MAX_THREADS = 32
 
@@ -89,21 +88,14 @@ class SelfConsistency(dspy.Module):
 
     def _draw(self, sample: _Sample, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self._drawing(sample):
-            if self._program_has("forward"):
-                sample.prediction = self.program(*args, **kwargs)
-            else:
-                sample.prediction = asyncio.run(self.program.acall(*args, **kwargs))
+            sample.prediction = run_program(self.program, *args, **kwargs)
 
     async def _adraw(self, sample: _Sample, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self._drawing(sample):
-            if self._program_has("aforward"):
+            if has_method(self.program, "aforward"):
                 sample.prediction = await self.program.acall(*args, **kwargs)
             else:
                 sample.prediction = await asyncio.to_thread(self.program, *args, **kwargs)
-
-    def _program_has(self, method: str) -> bool:
-        # hasattr(program, "forward") makes DSPy log a warning.
-        return inspect.getattr_static(self.program, method, None) is not None
 
     @contextmanager
     def _drawing(self, sample: _Sample) -> Iterator[None]:

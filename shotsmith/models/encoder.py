@@ -1,0 +1,69 @@
+"""Text to unit vectors, with the vectors cached on disk."""
+
+import functools
+import hashlib
+import sqlite3
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import diskcache
+import numpy as np
+
+from shotsmith.errors import InputError, ModelError, StorageError
+from shotsmith.storage import PathLike, RawDisk, cache_folder
+
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+FOLDER = "embeddings-v1"
+_CHUNK = 2048  # texts stored at a time, so that an interrupted run keeps most of its work
+
+Embedder = str | Callable[[list[str]], Any]
+"""The name or folder of a sentence-transformers model, or a function from texts to vectors."""
+
+_encoding = threading.Lock()  # tokenizers are not thread-safe
+
+
+def encode(texts: Sequence[str], embedder: Embedder) -> np.ndarray:
+    """One unit-length row for each text. Nothing is stored."""
+    if isinstance(embedder, str):
+        with _encoding:
+            vectors = _load(embedder).encode(list(texts), batch_size=64, show_progress_bar=False)
+    else:
+        vectors = embedder(list(texts))
+    vectors = np.asarray(vectors, dtype=np.float32)
+    if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
+        raise InputError(
+            f"The embedder gave shape {vectors.shape} for {len(texts)} texts. Give one finite vector each."
+        )
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+
+
+def encode_cached(texts: Sequence[str], embedder: Embedder, cache_dir: PathLike | None = None) -> np.ndarray:
+    """`encode`, through the disk cache. A function is not cached: nothing tells one from another."""
+    if not isinstance(embedder, str):
+        return encode(texts, embedder)
+    folder = cache_folder(cache_dir) / FOLDER
+    keys = {text: hashlib.sha256(f"{embedder}\0{text}".encode()).hexdigest() for text in texts}
+    try:
+        with diskcache.Cache(str(folder), disk=RawDisk, eviction_policy="none", cull_limit=0) as store:
+            found = {text: store.get(key, retry=True) for text, key in keys.items()}
+            missing = [text for text, vector in found.items() if vector is None]
+            for start in range(0, len(missing), _CHUNK):
+                chunk = missing[start : start + _CHUNK]
+                found.update(zip(chunk, map(np.ndarray.tobytes, encode(chunk, embedder)), strict=True))
+                with store.transact(retry=True):
+                    for text in chunk:
+                        store.set(keys[text], found[text])
+    except (OSError, sqlite3.Error) as error:
+        raise StorageError(f"Cannot use the embeddings in {folder}: {error}. Delete it, or set cache_dir.") from None
+    return np.frombuffer(b"".join(found[text] for text in texts), dtype=np.float32).reshape(len(texts), -1)
+
+
+@functools.cache
+def _load(name: str) -> Any:
+    from sentence_transformers import SentenceTransformer
+
+    try:
+        return SentenceTransformer(name)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot load the text encoder {name}: {error}. Check the name and the network.") from None

@@ -1,0 +1,156 @@
+"""Picking demos from a pool for each query."""
+
+import asyncio
+import functools
+import hashlib
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import dspy
+import numpy as np
+import pydantic
+
+from shotsmith.errors import InputError
+from shotsmith.models.encoder import Embedder, encode, encode_cached
+from shotsmith.programs.content import content_key, demo_tokens, text_of
+from shotsmith.programs.demos import Demo
+from shotsmith.storage import PathLike
+
+Method = Literal["similar", "diverse", "random", "entropy", "inter_prompt"]
+METHODS: tuple[Method, ...] = get_args(Method)
+STATE_KEY = "shotsmith_retrieval"
+_SHORTLIST = 256  # nearest rows among which "diverse" chooses, so that a query's cost does not grow with k x pool
+
+
+class Retrieval(pydantic.BaseModel, frozen=True):
+    """How one predictor gets its demos. For "entropy" and "inter_prompt" the pool is in order of rank."""
+
+    method: Method
+    k: int
+    inputs: list[str]
+    embedder: str | None
+    """None where it was a function, which cannot be stored."""
+    redundancy: float = 1.0
+    """For "diverse", the weight of likeness to the demos already chosen against likeness to the query."""
+    max_demo_tokens: int | None = None
+    seed: int = 0
+    pool: list[Demo]
+
+
+class Retriever:
+    """Thread-safe. A demo that asks the query's own question is never picked, nor is any question twice."""
+
+    def __init__(self, spec: Retrieval, embedder: Embedder | None = None, cache_dir: PathLike | None = None) -> None:
+        self.spec = spec
+        self.refine: Callable[[list[int]], list[int]] | None = None
+        """A last step over the picked positions, such as FEEDER's necessity search. It is not saved."""
+        self._embedder, self._cache_dir = embedder or spec.embedder, cache_dir
+        self._vectors: np.ndarray | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: dict[str, Any]) -> list[Any]:
+        spec = self.spec
+        question = content_key(inputs, spec.inputs)
+        order, vectors, relevance = self._rank(inputs, question)
+        seen, picked = {question}, []
+        room = spec.max_demo_tokens or math.inf
+        likeness = np.zeros(len(order))
+        while len(picked) < spec.k and np.isfinite(relevance).any():
+            best = int((relevance - spec.redundancy * likeness).argmax())
+            relevance[best] = -np.inf
+            demo = spec.pool[order[best]]
+            key, size = content_key(demo, spec.inputs), demo_tokens(demo) if spec.max_demo_tokens else 0
+            if key in seen or size > room:
+                continue
+            seen.add(key)
+            picked.append(int(order[best]))
+            room -= size
+            if vectors is not None:
+                likeness = np.maximum(likeness, vectors @ vectors[best])
+        picked.reverse()  # the best goes next to the query, where it counts most
+        return [spec.pool[position] for position in (self.refine(picked) if self.refine else picked)]
+
+    def _rank(self, inputs: dict[str, Any], question: str) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+        """A shortlist of pool positions, their vectors if redundancy counts, and their relevance."""
+        spec = self.spec
+        count = min(len(spec.pool), max(_SHORTLIST, 4 * spec.k))
+        if spec.method == "random":
+            # Seeded by the query, so that its prompt repeats and can be cached.
+            rng = np.random.default_rng([spec.seed, *hashlib.sha256(question.encode()).digest()])
+            return rng.choice(len(spec.pool), count, replace=False), None, np.zeros(count)
+        if spec.method in ("entropy", "inter_prompt"):
+            return np.arange(count), None, np.zeros(count)
+        vectors, embedder = self.prepare()
+        similarity = vectors @ encode([text_of(inputs, spec.inputs)], embedder)[0]
+        order = np.sort(np.argpartition(similarity, -count)[-count:])
+        return order, vectors[order] if spec.method == "diverse" else None, similarity[order].astype(float)
+
+    def prepare(self) -> tuple[np.ndarray, Embedder]:
+        """Embed the pool, once."""
+        if self._embedder is None:
+            raise InputError("This pool was embedded by a function of yours. Pass it again: apply(..., embedder=...).")
+        with self._lock:
+            if self._vectors is None:
+                texts = [text_of(demo, self.spec.inputs) for demo in self.spec.pool]
+                self._vectors = encode_cached(texts, self._embedder, self._cache_dir)
+        return self._vectors, self._embedder
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Retriever":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Retriever, (self.spec, self._embedder)
+
+
+class RetrievingPredict(dspy.Predict):
+    """A predictor that retrieves its demos. Its static `demos` are what plain DSPy uses after loading its state."""
+
+    retriever: Retriever
+    plain_class: type[dspy.Predict] = dspy.Predict
+
+    def forward(self, **kwargs: Any) -> dspy.Prediction:
+        if "demos" not in kwargs:
+            kwargs["demos"] = self.retriever(kwargs)
+        return super().forward(**kwargs)
+
+    async def aforward(self, **kwargs: Any) -> dspy.Prediction:
+        if "demos" not in kwargs:
+            kwargs["demos"] = await asyncio.to_thread(self.retriever, kwargs)
+        return await super().aforward(**kwargs)
+
+    def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
+        return {**super().dump_state(json_mode), STATE_KEY: self.retriever.spec.model_dump(mode="json")}
+
+    def load_state(self, state: dict[str, Any], **options: Any) -> "RetrievingPredict":
+        super().load_state({key: value for key, value in state.items() if key != STATE_KEY}, **options)
+        spec = Retrieval(**state[STATE_KEY]) if STATE_KEY in state else None
+        set_retriever(self, spec and Retriever(spec, spec.embedder or self.retriever._embedder))
+        return self
+
+
+def retrieval_of(predictor: dspy.Predict) -> Retrieval | None:
+    """How a predictor retrieves, or would: a plain one that loaded such a state keeps it as an attribute."""
+    if isinstance(predictor, RetrievingPredict):
+        return predictor.retriever.spec
+    state = vars(predictor).get(STATE_KEY)
+    return Retrieval(**state) if state else None
+
+
+def set_retriever(predictor: dspy.Predict, retriever: Retriever | None) -> None:
+    """Make a predictor retrieve, or stop retrieving, in place."""
+    plain_class = getattr(predictor, "plain_class", type(predictor))
+    vars(predictor).pop(STATE_KEY, None)
+    if isinstance(predictor, RetrievingPredict):
+        del predictor.retriever
+    predictor.__class__ = _retrieving(plain_class) if retriever else plain_class
+    if retriever:
+        predictor.retriever = retriever
+
+
+@functools.cache
+def _retrieving(plain_class: type[dspy.Predict]) -> type:
+    if plain_class is dspy.Predict:
+        return RetrievingPredict
+    return type(plain_class)(plain_class.__name__, (RetrievingPredict, plain_class), {"plain_class": plain_class})

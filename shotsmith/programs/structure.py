@@ -1,0 +1,60 @@
+"""Looking into a user's program, and copying it cheaply."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dspy
+
+DemosByPredictor = Mapping[str, Sequence[Any]]
+
+
+def clone(program: dspy.Module) -> dspy.Module:
+    """A copy whose modules are new, but which shares LMs, indexes, clients and other heavy attributes."""
+    shared: dict[int, Any] = {}
+    for _, module in program.named_sub_modules():
+        for value in vars(module).values():
+            if not isinstance(value, dspy.Module | list | tuple | dict | set) and not hasattr(value, "__self__"):
+                shared[id(value)] = value
+    return copy.deepcopy(program, shared)
+
+
+def with_demos(program: dspy.Module, demos: DemosByPredictor) -> dspy.Module:
+    """A copy in which the named predictors hold these demos."""
+    changed = clone(program)
+    for name, predictor in changed.named_predictors():
+        if name in demos:
+            predictor.demos = list(demos[name])
+    return changed
+
+
+def all_predictors(program: dspy.Module) -> list[dspy.Predict]:
+    """Every predictor that can be called, even those inside compiled parts, which DSPy does not list."""
+    return [module for _, module in program.named_sub_modules(dspy.Predict)]
+
+
+def sole_predictor(program: dspy.Module) -> dspy.Predict | None:
+    """The predictor, if the program is nothing but a `Predict` or a `ChainOfThought`."""
+    if type(program) is dspy.ChainOfThought:
+        program = program.predict
+    return program if type(program) is dspy.Predict else None
+
+
+def answer_fields(signature: type[dspy.Signature]) -> list[str]:
+    """The output fields that are not the model's working."""
+    fields = signature.output_fields
+    answers = [name for name in fields if name != "reasoning" and fields[name].annotation is not dspy.Reasoning]
+    return answers or list(fields)
+
+
+def has_method(program: dspy.Module, name: str) -> bool:
+    return inspect.getattr_static(program, name, None) is not None  # hasattr(program, "forward") makes DSPy warn
+
+
+def run_program(program: dspy.Module, /, *args: Any, **inputs: Any) -> Any:
+    """Call a program from a thread with no event loop, even one that has only `aforward`."""
+    if has_method(program, "forward"):
+        return program(*args, **inputs)
+    return asyncio.run(program.acall(*args, **inputs))
