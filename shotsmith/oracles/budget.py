@@ -1,0 +1,140 @@
+"""Caps on spending, reserved before each request and settled after it."""
+
+import math
+import numbers
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from shotsmith.errors import InputError
+
+DEFAULT_CALLS = 10_000
+"""The cap on a job whose user set none."""
+
+_ROUNDING = 1e-12  # 25 calls at $0.01 must fit in $0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    calls: int = 0
+    tokens: int = 0
+    usd: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.calls + other.calls, self.tokens + other.tokens, self.usd + other.usd)
+
+    def __mul__(self, times: int) -> "Cost":
+        return Cost(self.calls * times, self.tokens * times, self.usd * times)
+
+
+class Halt(BaseException):
+    """Unwinds a run. Not an `Exception`, because programs and DSPy's optimizers swallow those."""
+
+
+class BudgetExhaustedError(Halt):
+    """The next request does not fit in the budget."""
+
+
+class Budget:
+    """Caps that a run never passes. Give one `Budget` to several runs and they share it.
+
+    Args:
+        calls: Requests sent, counting retries, adapter fallbacks, votes, teachers and judges.
+        usd: Dollars.
+        tokens: Input and output tokens together.
+        seconds: Time spent inside runs.
+        prices: Dollars for a million `(input, output)` tokens, by model name, where DSPy's table has none or the
+            wrong one.
+    """
+
+    def __init__(
+        self,
+        calls: int | None = None,
+        usd: float | None = None,
+        tokens: int | None = None,
+        seconds: float | None = None,
+        *,
+        prices: Mapping[str, tuple[float, float]] | None = None,
+    ) -> None:
+        self.calls, self.usd, self.tokens, self.seconds = calls, usd, tokens, seconds
+        self.prices = dict(prices or {})
+        for name, limit in self.limits.items():
+            if not _is_amount(limit):
+                raise InputError(f"The cap on {name} is {limit!r}. Give a number of 0 or more, or None for no cap.")
+        for model, price in self.prices.items():
+            if not (isinstance(price, tuple | list) and len(price) == 2 and all(map(_is_amount, price))):
+                raise InputError(f"The price of {model} is {price!r}. Give (input, output) dollars a million tokens.")
+        self.spent = Cost()
+        self._reserved: list[Cost] = []
+        self._settled = threading.Condition()
+        self._seconds_used = 0.0
+        self._running_since: float | None = None
+
+    @property
+    def limits(self) -> dict[str, float]:
+        caps = {"calls": self.calls, "usd": self.usd, "tokens": self.tokens, "seconds": self.seconds}
+        return {name: cap for name, cap in caps.items() if cap is not None}
+
+    @property
+    def bounds_tokens(self) -> bool:
+        """Whether a request's size matters, so that its reply needs a `max_tokens`."""
+        return self.usd is not None or self.tokens is not None
+
+    def uncapped(self) -> "Budget":
+        """No caps, and the same prices."""
+        return Budget(prices=self.prices)
+
+    def seconds_left(self) -> float:
+        if self.seconds is None:
+            return math.inf
+        since = self._running_since
+        return self.seconds - self._seconds_used - (0.0 if since is None else time.monotonic() - since)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Count the time inside against `seconds`."""
+        if self._running_since is not None:
+            yield
+            return
+        since = self._running_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._running_since = None
+            self._seconds_used += time.monotonic() - since
+
+    def reserve(self, worst: Cost) -> None:
+        """Set aside a request's worst case, waiting for those in flight if their change could make it fit."""
+        with self._settled:
+            while self.seconds_left() > 0 and self._fits(self.spent + worst + Cost(calls=len(self._reserved))):
+                if not self.bounds_tokens or self._fits(sum(self._reserved, self.spent + worst)):
+                    self._reserved.append(worst)
+                    return
+                self._settled.wait()
+        raise BudgetExhaustedError
+
+    def settle(self, worst: Cost, actual: Cost) -> None:
+        with self._settled:
+            self._reserved.remove(worst)
+            self.spent += actual
+            self._settled.notify_all()
+
+    def _fits(self, total: Cost) -> bool:
+        return (
+            (self.calls is None or total.calls <= self.calls)
+            and (self.tokens is None or total.tokens <= self.tokens)
+            and (self.usd is None or total.usd <= self.usd + _ROUNDING)
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Budget":
+        return self  # a copy would be a second purse
+
+    def __repr__(self) -> str:
+        return f"Budget({', '.join(f'{name}={limit}' for name, limit in self.limits.items())})"
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf

@@ -1,0 +1,82 @@
+"""The question that the oracle is asked, and its answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import dspy
+from dspy.adapters.utils import serialize_for_json
+
+from shotsmith.oracles.cache import digest
+from shotsmith.oracles.shortcut import Shortcut
+from shotsmith.programs.content import content_key
+from shotsmith.programs.structure import DemosByPredictor, with_demos
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A user's row. `name` is how messages point to it, and `key` is its question's content."""
+
+    example: dspy.Example
+    inputs: dict[str, Any]
+    name: str
+    key: str
+
+
+class Variant:
+    """A program with particular demos. The copy that holds them is made only if a check misses the cache."""
+
+    def __init__(self, base: dspy.Module, demos: DemosByPredictor, shortcut: Shortcut | None) -> None:
+        self.base, self.demos, self.shortcut = base, demos, shortcut
+        self._questions: dict[tuple[str, ...], set[str]] = {}
+
+    @cached_property
+    def program(self) -> dspy.Module:
+        return with_demos(self.base, self.demos)
+
+    def using(self, demos: DemosByPredictor) -> "Variant":
+        return Variant(self.base, {**self.demos, **demos}, self.shortcut)
+
+    def unaware_of(self, row: Row) -> "Variant":
+        """This variant, less any demo that asks the row's own question."""
+        fields = tuple(row.inputs)
+        if fields not in self._questions:
+            self._questions[fields] = {content_key(demo, fields) for demos in self.demos.values() for demo in demos}
+        if row.key not in self._questions[fields]:
+            return self
+        return self.using(
+            {name: [d for d in demos if content_key(d, fields) != row.key] for name, demos in self.demos.items()}
+        )
+
+    def alias(self, row: Row) -> str | None:
+        """The shortcut's name for this variant on that row."""
+        return self.shortcut and f"alias:{digest(self._state, _spelled([row.inputs]))}"
+
+    @cached_property
+    def _state(self) -> str:
+        assert self.shortcut
+        return digest(self.shortcut.state, [_spelled(demos) for demos in self.demos.values()])
+
+
+def _spelled(rows: Sequence[Any]) -> list[Any]:
+    # repr keeps what JSON with sorted keys would lose, such as the order inside a dict.
+    return [[(name, type(value).__name__, repr(serialize_for_json(value))) for name, value in r.items()] for r in rows]
+
+
+class Check(NamedTuple):
+    variant: Variant
+    row: Row
+    sample: int | None = None
+    """An index asks for that independent sample, at a temperature above 0."""
+
+
+class Outcome(NamedTuple):
+    """A check that was scored, or that was unanswerable and counts as 0. A failed request never becomes one."""
+
+    score: float
+    prediction: Any = None
+    unanswerable: str | None = None
+    """Why there is no answer: "unparsable", "refused" or "too long"."""
+    steps: Sequence[tuple[str, Any]] = ()
+    """For a traced check, each entry of the DSPy trace under its predictor's name."""

@@ -1,0 +1,51 @@
+"""Calling a user's metric, sync or async, and reading its result."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import dspy
+
+from shotsmith.errors import InputError
+
+
+class Metric:
+    """A user's `metric(example, prediction[, trace, ...])`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise InputError(f"The metric is {function!r}. Give a function of (example, prediction).")
+        self.function = function
+        target = function
+        if isinstance(function, dspy.Module):
+            self.function = function if hasattr(type(function), "forward") else function.acall
+            target = inspect.getattr_static(function, "forward", None) or inspect.getattr_static(function, "aforward")
+            target = target.__get__(function)
+        parameters = inspect.signature(target).parameters.values()
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        if len(positional) < 2 and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            raise InputError("The metric takes too few arguments. Give a function of (example, prediction).")
+        self._required = max(2, sum(p.default is p.empty for p in positional))
+        self._takes_trace = len(positional) > 2 and (positional[2].name == "trace" or self._required > 2)
+
+    def __call__(self, example: dspy.Example, prediction: Any, trace: list[Any] | None = None) -> Any:
+        arguments = [example, prediction, *([trace] if self._takes_trace else [])]
+        result = self.function(*arguments, *[None] * (self._required - len(arguments)))
+        return asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
+
+
+def as_score(result: Any) -> float | None:
+    """The number in a metric's result, or None if there is no finite one."""
+    if isinstance(result, dspy.Example | dict):
+        result = result.get("score")
+    try:
+        score = math.nan if isinstance(result, str) else float(result)
+    except (TypeError, ValueError):
+        return None
+    return score if math.isfinite(score) else None
+
+
+async def _awaited(result: Any) -> Any:
+    return await result

@@ -1,0 +1,227 @@
+"""Runs batches of checks. All model traffic of every optimizer, benchmark and transfer passes through here."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dspy
+from dspy.utils.exceptions import AdapterParseError, ContextWindowExceededError
+
+from shotsmith.errors import InputError, ShotsmithError
+from shotsmith.oracles import faults
+from shotsmith.oracles.budget import DEFAULT_CALLS, Budget, BudgetExhaustedError, Halt
+from shotsmith.oracles.cache import ReplyCache
+from shotsmith.oracles.checks import Check, Outcome, Row, Variant
+from shotsmith.oracles.endpoint import identity
+from shotsmith.oracles.gate import Gate, Receipt
+from shotsmith.oracles.metric import Metric, as_score
+from shotsmith.oracles.progress import progress_bar
+from shotsmith.oracles.shortcut import Shortcut
+from shotsmith.oracles.workers import run_all
+from shotsmith.programs.adapter_wrapper import current_adapter
+from shotsmith.programs.sampling import Sampling
+from shotsmith.programs.structure import all_predictors, clone, run_program
+from shotsmith.storage import PathLike
+
+UNPARSABLE = "unparsable"
+_UNANSWERABLE = {
+    AdapterParseError: UNPARSABLE,
+    ContextWindowExceededError: faults.TOO_LONG,
+    faults.RefusedError: faults.REFUSED,
+}
+_GRACE_SECONDS = 1.0  # for replies in flight when the time is up
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a job reaches its model. The optimizers' docstring describes each setting."""
+
+    lm: dspy.BaseLM | None = None
+    budget: Budget | None = None
+    cache_dir: PathLike | None = None
+    num_threads: int = 32
+    patience: float = 60.0
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        if self.lm is not None and not isinstance(self.lm, dspy.BaseLM):
+            raise InputError(f"lm is {self.lm!r}. Give a model object, such as dspy.LM('openai/gpt-4.1-mini').")
+        if self.budget is not None and not isinstance(self.budget, Budget):
+            raise InputError(f"budget is {self.budget!r}. Give a Budget, such as Budget(calls=1000, usd=2.00).")
+        if not isinstance(self.num_threads, int) or self.num_threads < 1:
+            raise InputError(f"num_threads is {self.num_threads!r}. Give a whole number of 1 or more.")
+
+    @property
+    def is_capped(self) -> bool:
+        return bool(self.budget and self.budget.limits)
+
+    def budget_in_force(self) -> Budget:
+        if self.budget and self.is_capped:
+            return self.budget
+        return Budget(calls=DEFAULT_CALLS, prices=self.budget and self.budget.prices)
+
+    def models_of(self, program: dspy.Module) -> list[dspy.BaseLM]:
+        """The model that each predictor will call."""
+        if not isinstance(program, dspy.Module) or not all_predictors(program):
+            raise InputError(f"{program!r} has no predictors. Give a DSPy module, such as dspy.Predict('text -> tag').")
+        models = [self.lm or predictor.lm or dspy.settings.lm for predictor in all_predictors(program)]
+        if not all(isinstance(model, dspy.BaseLM) for model in models):
+            raise InputError("No model is configured. Pass lm=dspy.LM(...), or call dspy.configure(lm=dspy.LM(...)).")
+        return models
+
+
+class Oracle:
+    """Open one with `Oracle.open`."""
+
+    def __init__(self, metric: Callable[..., Any], access: Access, gate: Gate) -> None:
+        self.gate, self.access = gate, access
+        self.checks = 0
+        self.expected_checks: int | None = None
+        self.unanswerable: Counter[str] = Counter()
+        self.exhausted = False
+        self._metric = Metric(metric)
+        self._started = time.monotonic()
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(
+        cls, metric: Callable[..., Any], access: Access, title: str, expected_checks: int | None = None
+    ) -> Iterator["Oracle"]:
+        """Inside, DSPy calls are gated. Running out of budget ends the block quietly and sets `exhausted`."""
+        with contextlib.closing(ReplyCache(access.cache_dir)) as cache:
+            gate = Gate(access.budget_in_force(), cache, num_threads=access.num_threads, patience=access.patience)
+            oracle = cls(metric, access, gate)
+            oracle.expected_checks = expected_checks
+            try:
+                with gate.guarding(), progress_bar(title, oracle, shown=access.progress):
+                    yield oracle
+            except Halt:
+                oracle.exhausted = True
+            finally:
+                gate.stop()
+        if gate.error:
+            raise gate.error
+        if oracle.exhausted and gate.last_failure and not gate.asked.calls:
+            raise gate.last_failure  # the cap went on retries alone: the server is the cause
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def admit(self, program: dspy.Module, *, own_models: bool = False) -> Variant:
+        """The program as it stands, ready for checks. `access.lm` replaces its LMs, unless it keeps its own."""
+        base = clone(program)
+        for predictor in all_predictors(base):
+            lm = (predictor.lm or self.access.lm) if own_models else (self.access.lm or predictor.lm)
+            predictor.lm = lm and self.gate.wrap(lm)
+            if used := lm or dspy.settings.lm:
+                self.gate.endpoint(used, identity(used))  # an unknown price is refused before any call
+        demos = {name: list(predictor.demos) for name, predictor in base.named_predictors()}
+        for predictor in base.predictors():
+            predictor.demos = []
+        shortcut = Shortcut.of(base, dspy.settings.lm, current_adapter(), self.gate.budget.bounds_tokens)
+        return Variant(base, demos, shortcut)
+
+    def run(self, checks: Sequence[Check], record: Callable[[int, Outcome], None], *, traced: bool = False) -> None:
+        """Run checks concurrently, in the order given, and `record` each by its index.
+
+        Raises `BudgetExhaustedError` if the budget ends first; what was scored by then has been recorded.
+        """
+        checks = [check._replace(variant=check.variant.unaware_of(check.row)) for check in checks]
+        aliases = [None if traced or check.sample is not None else check.variant.alias(check.row) for check in checks]
+        recalled = [alias and self._recall(check, alias) for check, alias in zip(checks, aliases, strict=True)]
+        new_aliases: dict[str, str] = {}
+        outcomes: dict[int, Outcome] = {}
+
+        def work(index: int) -> None:
+            check, receipt = checks[index], Receipt()
+            outcome = recalled[index] or self._predict(check, receipt, traced)
+            if (alias := aliases[index]) and len(receipt.keys) == 1:
+                new_aliases[alias] = receipt.keys[0]
+            outcome = outcome if outcome.unanswerable else self._score(check, outcome, receipt, traced)
+            if receipt.halted:  # the user's code swallowed the halt, so its answer means nothing
+                raise Halt
+            outcomes[index] = outcome
+            self.checks += 1
+
+        try:
+            seconds = self.gate.budget.seconds_left() + _GRACE_SECONDS
+            run_all(work, len(checks), threads=self.access.num_threads, seconds=max(seconds, _GRACE_SECONDS))
+        finally:
+            for index, outcome in sorted(outcomes.copy().items()):
+                record(index, outcome)
+                if outcome.unanswerable:
+                    self.unanswerable[outcome.unanswerable] += 1
+            if new_aliases and not self.gate.error:
+                self.gate.cache.put(new_aliases.copy())
+        if len(outcomes) < len(checks):
+            raise BudgetExhaustedError
+
+    def outcomes(self, checks: Sequence[Check], *, traced: bool = False) -> list[Outcome]:
+        """`run`, for a caller with no use for half a batch."""
+        found: dict[int, Outcome] = {}
+        self.run(checks, found.__setitem__, traced=traced)
+        return list(found.values())
+
+    def _recall(self, check: Check, alias: str) -> Outcome | None:
+        key = self.gate.cache.get(alias)
+        reply = self.gate.recall(key) if isinstance(key, str) else None
+        if reply is None or check.variant.shortcut is None:
+            return None
+        try:
+            return (
+                Outcome(0.0, None, reply.verdict)
+                if reply.verdict
+                else Outcome(0.0, check.variant.shortcut.parse(reply.response))
+            )
+        except AdapterParseError:
+            return Outcome(0.0, None, UNPARSABLE)
+
+    def _predict(self, check: Check, receipt: Receipt, traced: bool) -> Outcome:
+        settings: dict[str, Any] = {"shotsmith_receipt": receipt, "trace": []}
+        if self.access.lm:
+            settings["lm"] = self.gate.wrap(self.access.lm)
+        if check.sample is not None:
+            settings["adapter"] = Sampling(check.sample)
+        program = check.variant.program
+        try:
+            with dspy.context(**settings):
+                prediction = run_program(program, **check.row.inputs)
+        except Exception as error:
+            # A ValueError after a reply is the program's own parsing, such as int(prediction.answer).
+            if isinstance(error, ValueError) and not isinstance(error, ShotsmithError) and receipt.keys:
+                return Outcome(0.0, None, UNPARSABLE)
+            return _unanswerable(error, "program", check.row)
+        return Outcome(0.0, prediction, steps=_named(settings["trace"], program) if traced else ())
+
+    def _score(self, check: Check, outcome: Outcome, receipt: Receipt, traced: bool) -> Outcome:
+        try:
+            with dspy.context(shotsmith_receipt=receipt, trace=[]):
+                trace = [step for *_, step in outcome.steps] if traced else None
+                result = self._metric(check.row.example, outcome.prediction, trace)
+        except Exception as error:
+            return _unanswerable(error, "metric", check.row)
+        score = as_score(result)
+        if score is None and not receipt.halted:
+            raise InputError(f"The metric returned {result!r} for {check.row.name}. Return a number or a bool.")
+        return outcome._replace(score=score or 0.0)
+
+
+def _named(trace: list[Any], program: dspy.Module) -> list[tuple[str, Any]]:
+    names = {id(predictor): name for name, predictor in program.named_predictors()}
+    return [(names.get(id(step[0]), ""), step) for step in trace]
+
+
+def _unanswerable(error: Exception, culprit: str, row: Row) -> Outcome:
+    for kind, reason in _UNANSWERABLE.items():
+        if isinstance(error, kind):
+            return Outcome(0.0, None, reason)
+    if isinstance(error, ShotsmithError):
+        raise error
+    raise InputError(
+        f"The {culprit} raised {type(error).__name__} on {row.name}: {error}. "
+        "Mend it and run again: every reply so far is in the cache."
+    ) from error

@@ -1,0 +1,107 @@
+"""What a request can cost at worst, and what it did cost."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import dspy
+from dspy.clients.backend_selection import resolve
+from dspy.clients.costs import estimate_cost
+from dspy.clients.model_metadata import model_info, rate
+from dspy.lm15 import LM15Error, Request, Response
+
+from shotsmith.errors import InputError
+from shotsmith.models.local import LocalLM
+from shotsmith.oracles.budget import Cost
+
+DEFAULT_MAX_TOKENS = 1024
+REASONING_MAX_TOKENS = 16_000  # hidden reasoning counts against it, and DSPy refuses less for OpenAI's models
+_FRAMING_TOKENS = 16  # role markers around each message
+_IMAGE_TOKENS = 50_000  # above the dearest published tiling of one image
+_LONG_CONTEXT = 128_000  # from here some providers charge more a token
+_RATES = ("input_cost_per_token", "output_cost_per_token")
+
+
+class Tariff:
+    """One model's prices: those stated in the budget or on the LM, else the ones in DSPy's or LiteLLM's table."""
+
+    def __init__(self, lm: dspy.BaseLM, stated: Mapping[str, tuple[float, float]]) -> None:
+        self.model = lm.model
+        self.max_tokens = REASONING_MAX_TOKENS if lm.supports_reasoning else DEFAULT_MAX_TOKENS
+        self._listed_as: tuple[str, str] | None = None
+        self._entry: Mapping[str, Any]
+        if lm.model in stated:
+            self._entry = {name: price / 1e6 for name, price in zip(_RATES, stated[lm.model], strict=True)}
+        elif isinstance(lm, LocalLM):
+            self._entry = dict.fromkeys(_RATES, 0.0)
+        elif all(name in lm.kwargs for name in _RATES):
+            self._entry = {name: lm.kwargs[name] for name in _RATES}
+        else:
+            self._listed_as = _route(lm)
+            self._entry = model_info(*self._listed_as)
+            if _RATES[0] not in self._entry:  # litellm.register_model is how LiteLLM's users give a price
+                self._listed_as = None
+                self._entry = getattr(sys.modules.get("litellm"), "model_cost", {}).get(lm.model, {})
+        self.known = all(rate(self._entry, name) is not None for name in _RATES)
+        self._input, self._output = (rate(self._entry, name) or 0.0 for name in _RATES)
+
+    @property
+    def context_length(self) -> int | None:
+        return self._entry.get("max_input_tokens")
+
+    def require(self) -> None:
+        if not self.known:
+            raise InputError(
+                f"A dollar cap needs the price of {self.model}, which is not known. Give it in dollars a million "
+                f"input and output tokens, as Budget(usd=..., prices={{{self.model!r}: (0.15, 0.60)}}) or "
+                "--price 0.15,0.60; or cap the calls instead."
+            )
+
+    def plain(self, input_tokens: int, output_tokens: int) -> Cost:
+        """One call at the list price."""
+        return Cost(1, input_tokens + output_tokens, input_tokens * self._input + output_tokens * self._output)
+
+    def worst(self, request: Request, content: dict[str, Any]) -> Cost:
+        """A bound on one call. `content` is the request as JSON; no tokenizer makes more tokens than bytes."""
+        input_tokens = _size({key: value for key, value in content.items() if key != "messages"}) + sum(
+            _FRAMING_TOKENS + (_IMAGE_TOKENS if part["type"] == "image" else _size(part.get("text") or part))
+            for message in content["messages"]
+            for part in message["parts"]
+        )
+        config = request.config
+        output_tokens = config.max_tokens or self.max_tokens
+        if not (config.cache or config.service_tier or input_tokens > _LONG_CONTEXT):
+            return self.plain(input_tokens, output_tokens)
+        usd = input_tokens * self._dearest(_RATES[0], "cache_creation_input_token_cost")
+        usd += output_tokens * self._dearest(_RATES[1], "output_cost_per_reasoning_token")
+        return Cost(1, input_tokens + output_tokens, usd)
+
+    def actual(self, request: Request, response: Response) -> Cost | None:
+        """What the reply's usage comes to, or None if it states none."""
+        usage = response.usage
+        if not usage.input_tokens or usage.output_tokens is None:  # LiteLLM fills missing usage with zeros
+            return None
+        cost = self.plain(usage.input_tokens, usage.output_tokens)
+        if self._listed_as is None:
+            return cost
+        provider, model = self._listed_as
+        # DSPy knows the rates for cached, reasoning and long-context tokens.
+        usd, _ = estimate_cost(response, provider=provider, requested_model=model, request=request)
+        return Cost(1, cost.tokens, usd or cost.usd)
+
+    def _dearest(self, *prefixes: str) -> float:
+        return max((rate(self._entry, name) or 0.0 for name in self._entry if name.startswith(prefixes)), default=0.0)
+
+
+def _route(lm: dspy.BaseLM) -> tuple[str, str]:
+    try:
+        route = resolve(lm)
+    except LM15Error:
+        provider, _, model = lm.model.partition("/")
+        return provider, model
+    return route.provider, route.model
+
+
+def _size(value: Any) -> int:
+    return len((value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).encode())

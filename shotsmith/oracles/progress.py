@@ -1,0 +1,42 @@
+"""The progress bar, with calls, cache hits and dollars."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+
+def dollars(usd: float | None) -> str:
+    return "price unknown" if usd is None else f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.4f}"
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, oracle: Any, *, shown: bool) -> Iterator[None]:
+    """Redraws itself from the oracle's counters, so that a check pays nothing for it."""
+
+    def render() -> Table:
+        gate = oracle.gate
+        spent = dollars(None if gate.unpriced else gate.sent.usd)
+        line = Table.grid(padding=(0, 1))
+        line.add_row(
+            Text(title),
+            ProgressBar(total=oracle.expected_checks, completed=oracle.checks, width=16),
+            Text(f"{gate.sent.calls:,} calls, {gate.cached:,} cache hits, {spent}, {oracle.seconds:.0f} s"),
+        )
+        return line
+
+    if not shown:
+        yield
+        return
+    console = Console(file=sys.stderr)
+    with Live(console=console, get_renderable=render, refresh_per_second=2, redirect_stdout=False):
+        yield
+        oracle.expected_checks = oracle.checks or None
+    if not console.is_terminal:
+        console.line()

@@ -1,0 +1,57 @@
+"""Finding a bare predictor's cached reply without rendering its prompt."""
+
+import functools
+import inspect
+from typing import Any, Literal, get_origin
+
+import dspy
+from dspy.clients.requests import generation_options
+from dspy.lm15 import Response
+
+from shotsmith.oracles.cache import digest
+from shotsmith.oracles.endpoint import identity
+from shotsmith.programs.plain_adapter import PlainAdapter
+from shotsmith.programs.structure import sole_predictor
+
+_STATELESS_ADAPTERS = (dspy.XMLAdapter, dspy.ChatAdapter, dspy.JSONAdapter, PlainAdapter)
+_PLAIN_TYPES = (str, int, float, bool, dspy.Reasoning)
+
+
+class Shortcut:
+    """Names a check by the state that its prompt follows from. The cache maps that name to the request's key."""
+
+    def __init__(self, predictor: dspy.Predict, lm: dspy.BaseLM, adapter: dspy.Adapter, bounded: bool) -> None:
+        self._adapter, self._signature = adapter, predictor.signature
+        self._asked_signature = adapter._call_preprocess(lm, dict(predictor.config), predictor.signature, {})
+        self.state = digest(
+            [dspy.__version__, _source_of(type(adapter)), repr(vars(adapter)), bounded],
+            [identity(lm), repr(generation_options(lm, predictor.config)), getattr(lm, "use_developer_role", False)],
+            [lm.supports_response_schema, sorted(lm.supported_params), list(self._asked_signature.fields)],
+            [predictor.signature.instructions, repr(predictor.signature.fields)],
+        )
+
+    @classmethod
+    def of(cls, program: dspy.Module, lm: Any, adapter: dspy.Adapter, bounded: bool) -> "Shortcut | None":
+        """None unless everything that shapes the prompt is in plain sight."""
+        predictor = sole_predictor(program)
+        if predictor is None or predictor.fields or type(adapter) not in _STATELESS_ADAPTERS:
+            return None
+        lm = predictor.lm or lm
+        types = [field.annotation for field in predictor.signature.fields.values()]
+        if (
+            not all(kind in _PLAIN_TYPES or get_origin(kind) is Literal for kind in types)
+            or {"n", "num_generations", "rollout_id"} & {*predictor.config, *lm.kwargs}
+            or {"api_base", "base_url"} & set(predictor.config)
+            or lm.supports_decision_requests
+        ):
+            return None
+        return cls(predictor, lm, adapter, bounded)
+
+    def parse(self, response: Response) -> dspy.Prediction:
+        completions = self._adapter._call_postprocess(self._asked_signature, self._signature, [response])
+        return dspy.Prediction.from_completions(completions, signature=self._signature)
+
+
+@functools.cache
+def _source_of(adapter_class: type) -> str:
+    return digest(inspect.getsource(inspect.getmodule(adapter_class) or adapter_class))

@@ -1,0 +1,71 @@
+"""How many requests one endpoint gets at a time."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_OUTAGE_STREAK = 4  # this many failures with no success between them is an outage, not bad luck
+_RECOVERY = 0.2  # places regained for each success
+_LONGEST_PAUSE = 5.0
+
+
+class Throttle:
+    """Halves the concurrency under rate limits and regains it. In an outage it lets one probe out at a time."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._places = float(most)
+        self._busy = 0
+        self._streak = 0
+        self._failing_since = self._resume_at = self._last_cut = 0.0
+        self._jitter = random.Random()  # its own, to leave the global state alone
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def place(self, check_stopped: Callable[[], None]) -> Iterator[None]:
+        """Wait for a turn to send. `check_stopped` raises once the run is over."""
+        with self._changed:
+            while True:
+                check_stopped()
+                pause = self._resume_at - time.monotonic()
+                if pause <= 0 and self._busy < (1 if self._streak >= _OUTAGE_STREAK else int(self._places)):
+                    break
+                self._changed.wait(min(pause, 0.5) if pause > 0 else 0.5)
+            self._busy += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._busy -= 1
+                self._changed.notify_all()
+
+    def succeeded(self) -> None:
+        with self._changed:
+            self._streak = 0
+            self._places = min(self._most, self._places + _RECOVERY)
+
+    def failed(self, sent_at: float, *, overloaded: bool, retry_after: float | None) -> None:
+        with self._changed:
+            now = time.monotonic()
+            if self._streak == 0:
+                self._failing_since = now
+            self._streak += 1
+            # Requests sent before the last cut say nothing about the new rate.
+            if overloaded and sent_at > self._last_cut:
+                self._places, self._last_cut = max(1.0, self._places / 2), now
+            if self._streak >= _OUTAGE_STREAK:
+                pause = self._pause(0.02 * 1.1 ** min(self._streak, 100))
+                self._resume_at = max(self._resume_at, now + (retry_after or pause))
+
+    def seconds_failing(self) -> float:
+        """How long the endpoint has gone with failures alone."""
+        return time.monotonic() - self._failing_since if self._streak else 0.0
+
+    def back_off(self, attempts: int) -> float:
+        """How long one request waits after failing `attempts` times."""
+        return self._pause(0.03 * 1.3 ** min(attempts, 15))
+
+    def _pause(self, seconds: float) -> float:
+        return min(seconds, _LONGEST_PAUSE) * self._jitter.uniform(0.5, 1.5)
