@@ -1,0 +1,91 @@
+"""Candidate demos: rows as they stand, or the traces of a teacher's correct runs on them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from shotsmith.optimizers.job import Job
+from shotsmith.oracles.checks import Check, Outcome, Row
+from shotsmith.oracles.oracle import Oracle
+from shotsmith.programs.content import demo_tokens
+
+ATTEMPTS_PER_TRACE = 3
+"""Bootstrapping gives up after trying this many rows for each one wanted."""
+
+
+@dataclass
+class Candidate:
+    """One demo for each predictor, all from the same row."""
+
+    demos: dict[str, dict[str, Any]]
+    row: Row | None = None
+    complete: bool = True
+    """False while some predictor's demo lacks a field."""
+
+    @classmethod
+    def from_row(cls, row: Row, job: Job) -> "Candidate":
+        demos, complete = {}, True
+        for name, signature in job.signatures.items():
+            demo = {key: row.example[key] for key in signature.fields if row.example.get(key) is not None}
+            needed = [key for key, field in signature.fields.items() if field.is_required() and key not in row.inputs]
+            complete &= all(key in demo for key in needed)
+            if demo.keys() & signature.input_fields and demo.keys() & signature.output_fields:
+                demos[name] = demo
+        return cls(demos, row, complete and len(demos) == len(job.signatures))
+
+    @cached_property
+    def tokens(self) -> int:
+        """The size of its largest demo: `max_demo_tokens` bounds each prompt, not their sum."""
+        return max(map(demo_tokens, self.demos.values()), default=0)
+
+    @property
+    def values(self) -> Any:
+        return self.row.example if self.row else {k: v for demo in self.demos.values() for k, v in demo.items()}
+
+
+def assemble(candidates: Iterable[Candidate], job: Job) -> dict[str, list[dict[str, Any]]]:
+    """Each predictor's demos, in order."""
+    chosen = list(candidates)
+    return {name: [each.demos[name] for each in chosen if name in each.demos] for name in job.signatures}
+
+
+class Teacher:
+    """Completes candidates from correct runs, through the oracle. It tries each row once."""
+
+    def __init__(self, job: Job, oracle: Oracle, pass_mark: float) -> None:
+        self._job, self._oracle, self._pass_mark = job, oracle, pass_mark
+        self._variant = oracle.admit(job.teacher or job.student, own_models=job.teacher is not None)
+        self.tried: set[str] = set()
+        self.succeeded = 0
+
+    def complete(self, candidates: Sequence[Candidate]) -> None:
+        pending = {
+            c.row.key: (c, c.row) for c in candidates if c.row and not c.complete and c.row.key not in self.tried
+        }
+        self.tried.update(pending)
+        waiting = list(pending.values())
+        checks = [Check(self._variant, row) for _, row in waiting]
+        self._oracle.run(checks, lambda index, outcome: self._learn(waiting[index][0], outcome), traced=True)
+
+    def gather(self, candidates: Sequence[Candidate], wanted: int, attempts: float) -> None:
+        """Complete candidates, from the first on, until `wanted` are complete or `attempts` are spent."""
+        pending = [candidate for candidate in candidates if not candidate.complete][: int(attempts)]
+        while pending and (lacking := wanted - sum(candidate.complete for candidate in candidates)) > 0:
+            size = math.ceil(lacking * (len(self.tried) + 1) / (self.succeeded + 1))
+            self.complete(pending[:size])
+            pending = pending[size:]
+
+    def _learn(self, candidate: Candidate, outcome: Outcome) -> None:
+        if outcome.unanswerable or outcome.score < self._pass_mark:
+            return
+        # Where a predictor ran several times, its last call is the one that led to the answer.
+        for name, (_, inputs, outputs) in dict(outcome.steps).items():
+            signature = self._job.signatures.get(name)
+            if signature and not candidate.demos.get(name, {}).keys() >= signature.fields.keys():
+                values = {**inputs, **outputs}
+                candidate.demos[name] = {key: values[key] for key in signature.fields if values.get(key) is not None}
+        candidate.complete = True
+        vars(candidate).pop("tokens", None)
+        self.succeeded += 1

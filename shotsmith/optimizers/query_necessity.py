@@ -1,0 +1,56 @@
+"""FEEDER's necessity search on each query's retrieved demos (the paper's Figure 5a)."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dspy
+import numpy as np
+
+from shotsmith.optimizers.candidates import assemble
+from shotsmith.optimizers.mine import Mine
+from shotsmith.optimizers.search.checks import Trial
+from shotsmith.optimizers.search.necessity import necessity
+from shotsmith.optimizers.search.sufficiency import stand_ins
+from shotsmith.oracles.checks import Check
+from shotsmith.oracles.oracle import Oracle
+
+
+def prune_after_retrieval(
+    compiled: dspy.Module, mine: Mine, order: list[int], metric: Callable[..., Any], seed: int
+) -> None:
+    """Make each retriever drop the demos that the rows they stand for can do without.
+
+    The checks are cached, and come out of the optimizer's budget. Once that is spent, demos stay as retrieved.
+    """
+    job, candidates, pass_mark = mine.arena.job, mine.arena.candidates, mine.arena.pass_mark
+    access = dataclasses.replace(mine.arena.oracle.access, budget=mine.arena.oracle.gate.budget, progress=False)
+    stands_for = defaultdict(list)
+    for row, demos in stand_ins(mine.mined).items():
+        for demo in demos:
+            stands_for[demo].append(row)
+
+    def pruner(rows: list[int]) -> Callable[[list[int]], list[int]]:
+        def prune(positions: list[int]) -> list[int]:
+            retrieved = kept = tuple(rows[position] for position in positions)
+            targets = sorted({target for demo in retrieved for target in stands_for[demo]})
+            with Oracle.open(metric, access, "Necessity") as oracle:
+                student = oracle.admit(job.student)
+
+                def passes(trials: Sequence[Trial]) -> np.ndarray:
+                    checks = [
+                        Check(student.using(assemble((candidates[row] for row in demos), job)), job.pool[target])
+                        for demos, target in trials
+                    ]
+                    return np.array([outcome.score >= pass_mark for outcome in oracle.outcomes(checks)])
+
+                rng = np.random.default_rng(seed)
+                kept = necessity(passes, retrieved, targets, algorithm="tournament", rng=rng, max_rounds=1).demos
+            return [position for position in positions if rows[position] in kept]
+
+        return prune
+
+    for name, predictor in compiled.named_predictors():
+        if name in job.signatures and hasattr(predictor, "retriever"):
+            predictor.retriever.refine = pruner([row for row in order if name in candidates[row].demos])

@@ -1,0 +1,117 @@
+"""What a run found and what it cost."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from shotsmith.optimizers.rows import listed
+from shotsmith.oracles.oracle import UNPARSABLE, Oracle
+from shotsmith.oracles.progress import dollars
+
+logger = logging.getLogger("shotsmith")
+
+_STOPS = {
+    "complete": "The run is complete.",
+    "settled": "It stopped early: more checks would not tell the candidates apart.",
+    "budget": "The search used the budget that it planned for.",
+}
+
+
+@dataclass(kw_only=True)
+class Spending:
+    calls: int = 0
+    """Requests sent, retries among them."""
+    cached: int = 0
+    """Requests answered by the cache."""
+    needed: int = 0
+    """Distinct requests, cached or not: what a clean run with an empty cache would send."""
+    failed: int = 0
+    checks: int = 0
+    tokens: int = 0
+    usd: float | None = 0.0
+    """None if a model of unknown price was called."""
+    seconds: float = 0.0
+    unanswerable: dict[str, int] = field(default_factory=dict)
+    """Checks counted as wrong for having no answer, by reason."""
+    stop_reason: str = "complete"
+    """One of "complete", "settled" and "budget"."""
+    cut_short: bool = False
+    """Whether the budget refused a request. The same call then resumes from the cache."""
+    notes: list[str] = field(default_factory=list)
+
+    def account_for(self, oracle: Oracle) -> None:
+        gate = oracle.gate
+        self.calls, self.tokens, self.usd = gate.sent.calls, gate.sent.tokens, None if gate.unpriced else gate.sent.usd
+        self.cached, self.needed, self.failed = gate.cached, gate.asked.calls, gate.failed
+        self.checks, self.seconds, self.unanswerable = oracle.checks, oracle.seconds, dict(oracle.unanswerable)
+        self.notes += [
+            f"{model} had no max_tokens; to bound the cost it got {limit:,}."
+            for model, limit in gate.given_max_tokens.items()
+        ]
+        if self.unanswerable.get(UNPARSABLE, 0) > self.checks / 2:
+            self.notes.append(
+                "Most replies did not parse. A small model may need dspy.configure(adapter=PlainAdapter())."
+            )
+        if oracle.exhausted:
+            self.stop_reason, self.cut_short = "budget", True
+            logger.warning("The budget ran out after %d calls. This is the best so far.", self.calls)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def _closing_lines(self) -> list[str]:
+        lines = [
+            f"Cost: {self.calls:,} calls, {self.cached:,} cache hits, {self.tokens:,} tokens, {dollars(self.usd)}, "
+            f"{self.seconds:.0f} s."
+        ]
+        if self.failed:
+            lines.append(f"{self.failed:,} of the calls failed. None of those was scored.")
+        if self.unanswerable:
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.unanswerable.items())
+            lines.append(f"Counted as wrong for having no answer: {reasons}.")
+        if self.cut_short:
+            lines.append("The budget ran out, and this is the best so far. Run it again to resume from the cache.")
+        elif self.stop_reason != "complete":
+            lines.append(_STOPS[self.stop_reason])
+        return lines + self.notes
+
+
+@dataclass(kw_only=True)
+class Report(Spending):
+    optimizer: str
+    model: str
+    demos: int = 0
+    score: float | None = None
+    """The result's mean score on the validation rows that chose it, so too hopeful. `compare` measures a gain."""
+    items: int = 0
+    """How many rows `score` rests on."""
+    baselines: dict[str, float] = field(default_factory=dict)
+    """Each baseline's mean score, on the rows that it shares with the result."""
+    gains: dict[str, float] = field(default_factory=dict)
+    """The best set's lead over each baseline on those rows."""
+    improved: bool | None = None
+    """Whether it leads every baseline by more than one standard error. None if they were not all checked."""
+    verdict: str = ""
+    labels_left_out: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    """Figures particular to the optimizer."""
+
+    def __str__(self) -> str:
+        lines = [f"{self.optimizer} on {self.model}: {self.demos:,} demos."]
+        if self.score is not None:
+            lines.append(f"Selection score: {self.score:.3f} on {self.items} validation rows (not a held-out score).")
+        lines += [
+            f"  {name}: {s:.3f}; the best set's gain: {self.gains[name]:+.3f}" for name, s in self.baselines.items()
+        ]
+        lines += filter(None, [self.verdict])
+        if self.labels_left_out:
+            lines.append(f"Labels with no demo: {listed(self.labels_left_out, most=50)}.")
+        lines += [f"{name.replace('_', ' ').capitalize()}: {_shown(value)}" for name, value in self.details.items()]
+        return "\n".join(lines + self._closing_lines())
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return listed([f"{key} {_shown(each)}" for key, each in value.items()], most=20)
+    return f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,151 @@
+"""Users' rows, read and checked against the program before any call."""
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import dspy
+
+from shotsmith.errors import InputError
+from shotsmith.oracles.checks import Row
+from shotsmith.programs.content import content_key, normalised
+from shotsmith.programs.labels import closed_set, label_text
+from shotsmith.programs.self_consistency import SelfConsistency
+from shotsmith.programs.structure import answer_fields
+
+MOST_ROWS = 1_000_000
+
+
+def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> list[Row]:
+    """Rows from a list of `dspy.Example` or of dicts, a pandas frame or a Hugging Face data set."""
+    signature = getattr(_core_predictor(program), "signature", None)
+    required, accepted = _parameters(program, signature)
+    answers = [name for predictor in program.predictors() for name in answer_fields(predictor.signature)]
+    options = {name: _spellings(signature.fields[name].annotation) for name in answers} if signature else {}
+    rows, blank = [], []
+    for index, record in enumerate(_records(data, title, program)):
+        name = f"{title}[{index}]"
+        if not isinstance(record, dspy.Example | Mapping):
+            raise InputError(f"{name} is a {type(record).__name__}. Give each row as a dspy.Example or a dict.")
+        values = {key: None if _is_missing(value) else value for key, value in record.items()}
+        declared = getattr(record, "_input_keys", None)
+        inputs = {key: value for key, value in values.items() if key in (declared or accepted)}
+        _check_fit(name, values, inputs, required, signature)
+        if any(values.get(field, 0) is None for field in answers) and all(values.get(f) is None for f in answers):
+            blank.append(name)
+            continue
+        for field, known in options.items():
+            if known and values.get(field) is not None:
+                values[field] = _as_option(name, field, values[field], known)
+        rows.append(Row(dspy.Example(values).with_inputs(*inputs), inputs, name, content_key(inputs, inputs)))
+    if not rows:
+        problem = "has no row with an answer" if blank else "is empty"
+        raise InputError(f"The {title} {problem}. Give some labelled rows; 15 are enough to start.")
+    if blank:
+        notes.append(f"Left out for having no answer: {listed(blank)}.")
+    return rows
+
+
+def distinct(rows: Sequence[Row], notes: list[str]) -> list[Row]:
+    """The first row that asks each question."""
+    first: dict[str, Row] = {}
+    repeats, conflicts = [], []
+    for row in rows:
+        if (earlier := first.setdefault(row.key, row)) is not row:
+            same = normalised(dict(earlier.example.labels())) == normalised(dict(row.example.labels()))
+            (repeats if same else conflicts).append(f"{row.name} (as {earlier.name})")
+    if repeats:
+        notes.append(f"Left out as repeats: {listed(repeats)}.")
+    if conflicts:
+        notes.append(f"Left out for repeating a question with other values: {listed(conflicts)}.")
+    return list(first.values())
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def _core_predictor(program: dspy.Module) -> dspy.Predict | None:
+    """The one predictor whose signature is the whole program's, though it may retrieve or be voted on."""
+    if isinstance(program, SelfConsistency):
+        program = program.program
+    if type(program) is dspy.ChainOfThought:
+        program = program.predict
+    return program if getattr(program, "plain_class", type(program)) is dspy.Predict else None
+
+
+def _records(data: Any, title: str, program: dspy.Module) -> list[Any]:
+    if data is None or isinstance(data, str | bytes | Mapping | dspy.Example) or not isinstance(data, Iterable):
+        raise InputError(
+            f"The {title} is a {type(data).__name__}. "
+            "Give a list of dspy.Example or of dicts, a pandas frame, or one split of a Hugging Face data set."
+        )
+    if hasattr(data, "__len__") and len(data) > MOST_ROWS:  # type: ignore[arg-type]
+        raise InputError(f"The {title} has more than {MOST_ROWS:,} rows. Give a sample of it.")
+    if hasattr(data, "to_numpy"):
+        return data.to_dict("records")  # type: ignore[attr-defined]
+    # Hugging Face stores a class as its number. Prompts want its name, unless the signature asks for the number.
+    fields = {name: field.annotation for p in program.predictors() for name, field in p.signature.fields.items()}
+    numeric = {name for name, kind in fields.items() if kind is int or isinstance((closed_set(kind) or [""])[0], int)}
+    classes = {
+        column: feature.names
+        for column, feature in (getattr(data, "features", None) or {}).items()
+        if hasattr(feature, "int2str") and column not in numeric
+    }
+    if not classes:
+        return list(data)
+    return [{**row, **{c: names[row[c]] if row[c] >= 0 else None for c, names in classes.items()}} for row in data]
+
+
+def _parameters(program: dspy.Module, signature: Any) -> tuple[set[str], set[str]]:
+    """The inputs that the program needs, and those that it takes."""
+    if signature:
+        fields = signature.input_fields
+        return {name for name, field in fields.items() if field.is_required()}, set(fields)
+    method = getattr(type(program), "forward", None) or getattr(type(program), "aforward", None)
+    if method is None:
+        raise InputError(f"{type(program).__name__} has no forward or aforward method. Write one.")
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    accepted = {p.name for p in named}
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        accepted |= {name for predictor in program.predictors() for name in predictor.signature.input_fields}
+    return {p.name for p in named if p.default is p.empty}, accepted
+
+
+def _check_fit(name: str, values: dict[str, Any], inputs: dict[str, Any], required: set[str], signature: Any) -> None:
+    if not inputs or not required <= inputs.keys():
+        raise InputError(
+            f"{name} has the fields {list(values)}, with {list(inputs)} as inputs, and the program needs the inputs "
+            f"{sorted(required)}. Rename the fields, or mend with_inputs(...)."
+        )
+    if signature is None:
+        return
+    if given_away := inputs.keys() & signature.output_fields:
+        raise InputError(f"{name} has the output {given_away.pop()!r} among its inputs. Mend with_inputs(...).")
+    if len(values) > len(inputs) and not values.keys() & signature.output_fields:
+        raise InputError(
+            f"{name} has {[key for key in values if key not in inputs]} where the signature's outputs are "
+            f"{answer_fields(signature)}. Rename the rows' field or the signature's, so that they match."
+        )
+
+
+def _spellings(annotation: Any) -> dict[str, Any]:
+    """A closed set's values by their text, also in lower case where that is not ambiguous."""
+    values = closed_set(annotation) or []
+    return {normalised(label_text(v)): v for v in values} | {label_text(v): v for v in values}
+
+
+def _as_option(name: str, field: str, value: Any, known: Mapping[str, Any]) -> Any:
+    for text in (label_text(value), normalised(label_text(value))):
+        if text in known:
+            return known[text]
+    if value in known.values():  # 1.0 for 1, or 1 for True
+        return next(option for option in known.values() if option == value)
+    options = list(dict.fromkeys(map(label_text, known.values())))
+    raise InputError(f"{name} has {field}={value!r}, and the signature allows only {options}. Mend one or the other.")
+
+
+def _is_missing(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
