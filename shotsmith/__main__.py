@@ -1,0 +1,3 @@
+from shotsmith.cli.main import main
+
+main()

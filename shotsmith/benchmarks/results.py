@@ -1,0 +1,145 @@
+"""A benchmark's results: one run for each method and seed, and their summary."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from shotsmith.errors import InputError
+from shotsmith.optimizers.intervals import Interval, mean_interval, student_interval
+from shotsmith.programs.demos import Demo
+from shotsmith.storage import PathLike, read_document, write_document
+
+_KIND, _VERSION = "benchmark", 1
+SLICES = 5
+
+
+class Settings(pydantic.BaseModel, frozen=True):
+    """What every run in one results file shares."""
+
+    task: str
+    model: str
+    select_model: str | None = None
+    adapter: str
+    k: int
+    train_size: int
+    test_size: int
+    retriever: str | None = None
+    votes: int = 1
+    max_demo_tokens: int | None = None
+
+
+class Run(pydantic.BaseModel):
+    """One method on one seed."""
+
+    method: str
+    planned_calls: int | None
+    seed: int
+    calls: int
+    """The distinct requests of its selection, counted whether or not the cache had them."""
+    usd: float | None
+    """Paid for its selection and its test, which is less where the cache had the replies."""
+    seconds: float
+    unanswerable: int
+    pool_size: int | None = None
+    """How many demos it retrieves from."""
+    instructions: str
+    demos: list[Demo]
+    scores: list[float]
+    """One for each test row."""
+
+    @property
+    def name(self) -> str:
+        return self.method if self.planned_calls is None else f"{self.method}@{self.planned_calls}"
+
+    @property
+    def score(self) -> float:
+        return float(np.mean(self.scores))
+
+    @pydantic.field_serializer("scores")
+    def _compact(self, scores: list[float]) -> str:
+        return " ".join(f"{score:g}" for score in scores)
+
+    @pydantic.field_validator("scores", mode="before")
+    @classmethod
+    def _expand(cls, scores: Any) -> Any:
+        return scores.split() if isinstance(scores, str) else scores
+
+
+class Summary(pydantic.BaseModel):
+    """One method over its seeds."""
+
+    name: str
+    method: str
+    seeds: list[int]
+    calls: float
+    score: float
+    low: float
+    high: float
+    """A 95% interval: Student's over the seeds or, where they do not differ, Wilson's over the test rows."""
+    slice_deviation: float
+    """The standard deviation of the score across five slices of the test rows."""
+    usd: float | None
+    seconds: float
+
+
+class Results(pydantic.BaseModel):
+    settings: Settings
+    credit: str
+    complete: bool = False
+    """False while runs that were asked for are missing, as after a cap, an error or Ctrl-C."""
+    missing: list[str] = []
+    calls_sent: int = 0
+    usd: float | None = 0.0
+    """The two totals are over every time that the benchmark was run or resumed."""
+    runs: list[Run] = []
+
+    def by_name(self) -> dict[str, list[Run]]:
+        groups: dict[str, list[Run]] = defaultdict(list)
+        for run in self.runs:
+            groups[run.name].append(run)
+        return dict(groups)
+
+    def summary(self) -> list[Summary]:
+        return [_summarise(name, runs) for name, runs in self.by_name().items()]
+
+    def gain(self, name: str, over: str) -> Interval:
+        """One method's lead over another, paired by seed: both had the same rows."""
+        ours, theirs = ({run.seed: run.score for run in self.by_name()[each]} for each in (name, over))
+        return student_interval([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
+
+    def to_dict(self) -> dict[str, Any]:
+        content = self.model_dump(mode="json")
+        runs = content.pop("runs")
+        return {**content, "summary": [each.model_dump() for each in self.summary()], "runs": runs}
+
+    def save(self, path: PathLike) -> None:
+        write_document(path, _KIND, _VERSION, self.to_dict())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Results":
+        try:
+            return cls(**read_document(path, _KIND, _VERSION))
+        except pydantic.ValidationError as error:
+            raise InputError(f"{path} is damaged, so restore it or choose another folder: {error}") from None
+
+
+def _summarise(name: str, runs: list[Run]) -> Summary:
+    means = [run.score for run in runs]
+    score, low, high = student_interval(means) if len(set(means)) > 1 else mean_interval(runs[0].scores)
+    slices = [[part.mean() for part in np.array_split(run.scores, min(SLICES, len(run.scores)))] for run in runs]
+    priced = [run.usd for run in runs if run.usd is not None]
+    return Summary(
+        name=name,
+        method=runs[0].method,
+        seeds=sorted(run.seed for run in runs),
+        calls=float(np.mean([run.calls for run in runs])),
+        score=score,
+        low=max(0.0, low),
+        high=min(1.0, high),
+        slice_deviation=float(np.std(slices, axis=1).mean()),
+        usd=math.fsum(priced) if len(priced) == len(runs) else None,
+        seconds=math.fsum(run.seconds for run in runs),
+    )

@@ -1,0 +1,37 @@
+"""The command's entry point. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import io
+import sys
+
+import typer
+
+from shotsmith.cli import bench, cache, compile, demo, evaluate, finetune, mine, transfer
+from shotsmith.cli.terminal import say
+from shotsmith.errors import ShotsmithError
+
+app = typer.Typer(
+    help="Find the few-shot examples that make a model most accurate, for the fewest calls, within a budget.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # its tracebacks can show local variables, and keys among them
+)
+app.command("demo")(demo.command)
+app.command("compile")(compile.command)
+app.command("mine")(mine.command)
+app.command("eval")(evaluate.command)
+app.command("transfer")(transfer.command)
+app.command("bench")(bench.command)
+app.command("finetune")(finetune.command)
+app.command("cache")(cache.command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="shotsmith")
+    except ShotsmithError as error:
+        say(f"Error: {error}", aside=True)
+        sys.exit(error.exit_code)

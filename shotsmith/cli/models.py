@@ -1,0 +1,78 @@
+"""From a command's options to a model, an adapter and a budget."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import dspy
+from dspy.clients.lm import _is_openai_reasoning_model
+from dspy.utils.exceptions import LMError
+
+from shotsmith.cli.options import ModelOptions
+from shotsmith.errors import InputError
+from shotsmith.models.local import PREFIX, LocalLM
+from shotsmith.oracles.budget import Budget
+from shotsmith.oracles.oracle import Access
+from shotsmith.programs.plain_adapter import PlainAdapter
+
+_ADAPTERS = {"plain": PlainAdapter, "xml": lambda: None, "chat": dspy.ChatAdapter, "json": dspy.JSONAdapter}
+_LOCAL_THREADS = 64  # fuller batches
+
+
+def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM:
+    """`max_tokens` is the task's own need, for a user who gave none."""
+    model = options.model
+    reasons = _is_openai_reasoning_model(model)
+    settings: dict[str, Any] = {"temperature": options.temperature if reasons else options.temperature or 0.0}
+    if limit := options.max_tokens or (None if reasons else max_tokens):
+        settings["max_tokens"] = limit
+    if model.startswith(PREFIX):
+        if options.api_base:
+            raise InputError(f"{model} runs in this process, so --api-base has no use. Name the server's model.")
+        return LocalLM(model, **settings)
+    if options.api_base:
+        if not options.api_base.startswith(("http://", "https://")):
+            raise InputError(f"--api-base is {options.api_base!r}. Give an address such as http://localhost:8000/v1.")
+        model = model if "/" in model else f"openai/{model}"
+        settings |= {"api_base": options.api_base, "model_type": "chat"}
+        # Clients insist on a key, and most servers of one's own take any.
+        if not os.environ.get(f"{model.partition('/')[0].upper()}_API_KEY"):
+            settings["api_key"] = "none"
+    if options.timeout:
+        settings["timeout"] = options.timeout
+    try:
+        lm = dspy.LM(model, engine=options.engine, cache=False, **settings)
+        if lm.supports_reasoning and not options.max_tokens:  # its hidden reasoning needs the room
+            return lm.copy(max_tokens=None, temperature=options.temperature)
+    except (ValueError, LMError) as error:
+        raise InputError(f"Cannot use the model {model!r}: {error}") from None
+    return lm
+
+
+@contextlib.contextmanager
+def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[Access]:
+    """The way to the model, with its adapter in force."""
+    name = (options.adapter or ("plain" if options.model.startswith(PREFIX) else "xml")).lower()
+    if name not in _ADAPTERS:
+        raise InputError(f"--adapter is {options.adapter!r}. Choose one of {', '.join(_ADAPTERS)}.")
+    lm = make_lm(options, max_tokens)
+    prices = {lm.model: _price(options.price)} if options.price else {}
+    budget = Budget(calls=options.max_calls, usd=options.max_usd, seconds=options.max_seconds, prices=prices)
+    threads = options.threads or (_LOCAL_THREADS if isinstance(lm, LocalLM) else 32)
+    # The command prints its reports, which say all that these loggers would.
+    for logger in ("shotsmith", "dspy.clients.lm"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    with dspy.context(adapter=_ADAPTERS[name]()):
+        yield Access(lm, budget, options.cache_dir, threads, options.patience)
+
+
+def _price(text: str) -> tuple[float, float]:
+    try:
+        given, made = map(float, text.split(","))
+    except ValueError:
+        raise InputError(
+            f"--price is {text!r}. Give dollars a million input and output tokens, as 0.15,0.60."
+        ) from None
+    return given, made
