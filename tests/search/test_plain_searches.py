@@ -48,7 +48,7 @@ def test_the_seed_decides(search):
 def test_halving_schedule():
     _, batches = run(halving)
     shapes = [(len({demos for demos, _ in batch}), len({item for _, item in batch})) for batch in batches]
-    assert shapes == [(20, 6), (10, 12), (5, 24), (3, 40), (2, 60)]
+    assert shapes == [(50, 2), (25, 4), (13, 7), (7, 14), (4, 26), (2, 53)]
 
 
 def test_mutants_differ_from_the_best_set_by_one_demo():

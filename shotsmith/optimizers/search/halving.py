@@ -7,8 +7,8 @@ import numpy as np
 
 from .checks import Check, Demos
 
-FIRST_ITEMS = 6
-"""Items for each set in the first round. Fewer admit more sets, and drop more good ones by chance."""
+FIRST_ITEMS = 2
+"""Items for each set in the first round. In simulation, many sets on 2 items beat fewer on 4, 6 or 10."""
 
 
 def halving(

@@ -12,25 +12,22 @@ from .race_moves import Moves, place_in_label
 
 MOST_ROUNDS = 12
 SMALLEST_BATCH = 40
+RANKED = 8
+
 MOST_CHECKS_AN_ITEM = 30
 """Past this, more checks fit the validation items' accidents and little else."""
 
-PROPOSALS = 150
-"""New sets that the model judges each round. It costs no check to turn one down."""
+PROPOSALS, MUTANTS = 150, 90
+"""New sets that the model judges each round at no cost in checks, and how many are mutants in later rounds."""
 
-MUTANTS = 0.6
-"""Their share that are mutants of the leaders, once a third of the rounds has shown who leads."""
-
-OPTIMISM = 2.5
+OPTIMISM = 2.0
 """Sets are checked in order of their value plus this many deviations."""
 
-SETTLING = ((120, 0.005), (400, 0.035))
-"""The race settles when, after this many checks, the model's prize is below this. Early on it takes surer signs."""
+SETTLING_CHECKS, SETTLING_PRIZES = (120, 400), (0.005, 0.035)
+"""The race settles when the model's prize is below the line through these. Early on it takes surer signs."""
 
-BASELINE_ITEMS = 16
-RANKED = 8
-DEPTH = 0.5
-FIRST = 2
+BASELINE_ITEMS = 20
+"""How many of the winner's items a baseline gets when it is plainly behind."""
 
 Record = dict[Trial, tuple[float, float, int]]
 
@@ -74,7 +71,6 @@ def race(
     upcoming = _stratified(item_labels)
     limit = MOST_CHECKS_AN_ITEM * max(items, 10)
     record: Record = {}
-    rivals = list(dict.fromkeys(baselines))
 
     entrants = [*filter(moves.allows, starts), *(moves.fresh() for _ in range(2 * PROPOSALS))]
     queue = [demos for demos in dict.fromkeys(entrants) if demos not in baselines] or entrants[:1]
@@ -84,15 +80,17 @@ def race(
         if done:
             yield Standing(ranking[:RANKED], settled=False)
         left = min(left, max(1, budget // SMALLEST_BATCH))
-        batch, guests = budget // left, rivals if left <= 2 else []
-        depth = min(items, _depth(batch, done, left, len(guests)))
+        guests = baselines if left <= 2 else ()
+        reserved = min(BASELINE_ITEMS * len(baselines), budget // 4) if left > 1 else 0
+        batch = (budget - reserved) // left
+        depth = max(1, min(items, _depth(batch, done, left), batch // (2 + len(guests))))
         window, upcoming = upcoming[:depth].tolist(), np.roll(upcoming, -depth)
 
         # The leader goes first, then any baselines, then as many of the queue as the batch holds.
         entries = {ranking[0]: window}
-        entries |= {demos: window[: 2 * BASELINE_ITEMS] if left == 2 else window for demos in guests}
-        entries |= {demos: window for demos in queue}
-        field, trials = _fill(entries, record, min(budget, batch + depth // 2))
+        for demos in [*guests, *queue]:
+            entries.setdefault(demos, _share(window, _gaps(ranking[0], demos, record)) if demos in guests else window)
+        field, trials = _fill(entries, record, min(budget, batch + depth // 2 + (reserved if guests else 0)))
         settled = budget < remaining() or 2 * len(trials) < batch
         if trials:
             record.update(zip(trials, zip(*check(trials), strict=True), strict=True))
@@ -110,9 +108,8 @@ def race(
             # The winner must have met the baselines, so it comes from the sets that have just raced.
             ranking.sort(key=lambda demos: demos not in field)
             queue = [demos for demos in queue if demos in field]
-            rivals = [demos for demos in rivals if not _clearly_behind(demos, ranking[0], record)]
-        elif belief.prize < np.interp(len(record), *zip(*SETTLING, strict=True), left=0):
-            left, limit, queue = 1, min(limit, len(record) + 24 * (2 + len(rivals))), ranking
+        elif belief.prize < np.interp(len(record), SETTLING_CHECKS, SETTLING_PRIZES, left=0):
+            left, limit, queue = 1, min(limit, len(record) + BASELINE_ITEMS * (3 + len(baselines))), ranking
         if not left and k is None:
             equals = [demos for demos in ranking if demos in field and _gaps(ranking[0], demos, record).sum() <= 0]
             winner = min(equals, key=lambda demos: lengths[list(demos)].sum())
@@ -120,16 +117,18 @@ def race(
     yield Standing(ranking[:RANKED], settled)
 
 
-def _depth(batch: int, done: int, left: int, guests: int) -> int:
-    """Items for each set this round: from many sets on about two items, geometrically, to about three sets."""
-    scale = max(1, batch / 60) ** DEPTH
-    first, last = FIRST * scale, batch / (3 * scale)
-    if not done and left == 1:
-        return max(1, min(math.isqrt(batch), batch // (2 + guests)))
-    depth = first * (last / first) ** (done / (done + left - 1))
-    if guests and done:
-        depth = min(max(depth, BASELINE_ITEMS), batch / (2 + guests))
-    return max(1, int(depth))
+def _depth(batch: int, done: int, left: int) -> int:
+    """Items for each set this round. Batches of 60 go geometrically from 30 sets on 2 items to 3 sets on 20."""
+    scale = math.sqrt(max(1, batch / 60))
+    first, last = 2 * scale, batch / (3 * scale)
+    progress = done / (done + left - 1) if done + left > 1 else 0.5
+    return int(first * (last / first) ** progress)
+
+
+def _share(window: list[int], gaps: np.ndarray) -> list[int]:
+    """A baseline's items: the whole window if it is within a standard error of the leader, else what it is owed."""
+    close = gaps.size and gaps.mean() <= gaps.std() / math.sqrt(gaps.size)
+    return window if close else window[: max(0, BASELINE_ITEMS - gaps.size)]
 
 
 def _fill(entries: dict[Demos, list[int]], record: Record, room: int) -> tuple[set[Demos], list[Trial]]:
@@ -147,16 +146,10 @@ def _fill(entries: dict[Demos, list[int]], record: Record, room: int) -> tuple[s
 
 def _propose(moves: Moves, ranking: list[Demos], *, mutate: bool) -> list[Demos]:
     """Fresh sets, and mutants of the top four that may borrow a demo from the top eight."""
-    mutants = int(PROPOSALS * MUTANTS) if mutate else 0
+    mutants = MUTANTS if mutate else 0
     parents, donors = (moves.rng.integers(min(top, len(ranking)), size=mutants) for top in (4, 8))
     changed = [moves.mutant(ranking[parent], ranking[donor]) for parent, donor in zip(parents, donors, strict=True)]
     return changed + [moves.fresh() for _ in range(PROPOSALS - mutants)]
-
-
-def _clearly_behind(baseline: Demos, leader: Demos, record: Record) -> bool:
-    """Whether the baseline has had its items, and trails the leader on them by over two standard errors."""
-    gaps = _gaps(leader, baseline, record)
-    return len(gaps) >= BASELINE_ITEMS and gaps.mean() > 2 * gaps.std() / math.sqrt(len(gaps))
 
 
 def _gaps(leader: Demos, other: Demos, record: Record) -> np.ndarray:

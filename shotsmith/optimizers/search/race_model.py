@@ -18,20 +18,17 @@ SPREAD_PRIOR = np.array([0.5, 0.37, 0.1, 0.02, 0.01])
 BIAS_SPREAD = 0.35
 """How much sets differ in the labels that they make the model choose, in the same units."""
 
-PULL = 0.5
-"""How strongly a demo draws answers to its own label, before the evidence corrects it."""
+PULL = (0.5, 0.3)
+"""The prior mean and deviation of how strongly a demo draws answers to its own label. In some models it repels."""
 
 MARGIN_WIDTH = 0.25
 """A win or a loss by less than about this many deviations of the margins counts as partly luck."""
 
-DEMO_COST = 0.001
+DEMO_COST = 0.002
 """What a demo of average length must add, as a share of the scores' range, when the size is searched."""
 
 LEVEL = 0.2
 """The prior variance of what all sets have in common."""
-
-BAL = 2.2
-COV = 0.4
 
 
 class Belief(NamedTuple):
@@ -79,7 +76,7 @@ class Model:
 
         # Each trait, with the prior mean and deviation of its effect on the score, in deviations of the noise.
         traits = [
-            (_coverage(mix > 0, sizes, gold.mean(axis=0)), COV, 0.3),
+            (_coverage(mix > 0, sizes, gold.mean(axis=0)), 0.4, 0.3),
             (np.array([demos in self.starts for demos in sets]), 0.1, 0.1),
             (np.log(sizes), 0.05, 0.1),
             (np.log(sizes / 4) ** 2, 0.0, 0.05),
@@ -89,7 +86,7 @@ class Model:
             excess = Regression(rows, items, chosen - gold[items] * chosen.sum(axis=1, keepdims=True))
             bias, biases_differ = _label_bias(excess, likeness, mix, gold.mean(axis=0))
             trust = _agreement(scores, results.answers == self.item_labels[items])
-            traits.append((bias, -BAL * trust, 0.45))
+            traits.append((bias, -2.2 * trust, 0.45))
             differ = max(differ, trust * biases_differ)
         features, effects, deviations = (np.array(column) for column in zip(*traits, strict=True))
         features = features.T - features[:, : fit.checked].mean(axis=1)
@@ -123,8 +120,9 @@ def _label_bias(
     """How far each set's shares of answers should lie from the gold labels', and the chance that sets differ in it."""
     kernel = LEVEL + BIAS_SPREAD**2 * likeness
     shares = np.clip(frequencies + excess.centre / 2, 0, 1)
-    pull = 2 * PULL * (mix - mix[: excess.checked].mean(axis=0)) * np.sqrt(shares * (1 - shares))
-    means = excess.means(kernel, pull - pull.mean(axis=1, keepdims=True))
+    pull = 2 * (mix - mix[: excess.checked].mean(axis=0)) * np.sqrt(shares * (1 - shares))
+    pull -= pull.mean(axis=1, keepdims=True)
+    means = excess.means(kernel, pull * excess.slope(kernel, pull, *PULL))
     variances = excess.variances(kernel, np.full(excess.checked, 1 / excess.checked))
     odds = excess.log_evidence(kernel) - excess.log_evidence(np.full_like(kernel, LEVEL))
     return np.sqrt((means**2).sum(axis=1) + variances), expit(odds)

@@ -8,8 +8,8 @@ class Regression:
     """What some checks say of their sets' effects, once each item's difficulty is allowed for.
 
     `values` has a row for each check and a column for each quantity measured. Sets are numbered from 0.
-    A `kernel` is the prior covariance of the sets' effects, in units of the noise's variance. It lists the checked sets first,
-    and may go on to sets that have had no check.
+    A `kernel` is the prior covariance of the sets' effects, in units of the noise's variance. It lists the checked
+    sets first, and may go on to sets that have had no check.
     """
 
     def __init__(self, sets: np.ndarray, items: np.ndarray, values: np.ndarray) -> None:
@@ -21,7 +21,7 @@ class Regression:
 
         covariance = values.T @ values / len(values)
         total = covariance.trace()
-        self.independent_columns = total**2 / ((covariance**2).sum() or 1)
+        self.independent_columns = max(1, total**2 / ((covariance**2).sum() or 1))
         within_items = (((values - (sums / counts)[items]) ** 2).sum() + total) / (len(values) - len(counts) + 1)
         # An item's effect is its mean value, shrunk as if it had this many more checks, all of them average.
         weights = 1 / (counts + within_items / (max(total - within_items, within_items / 5) or 1))
@@ -45,6 +45,13 @@ class Regression:
         shared = cross @ contrast - explained @ (cross[: self.checked] @ contrast)
         return self.noise(kernel) * np.maximum(own - 2 * shared + contrast @ shared[: self.checked], 0)
 
+    def slope(self, kernel: np.ndarray, feature: np.ndarray, prior: float, deviation: float) -> float:
+        """The posterior mean of one coefficient that all columns share, for a feature shaped like the means."""
+        feature = feature[: self.checked]
+        weighted = np.linalg.solve(self._system(kernel).T, feature) * self.independent_columns / self.noise(kernel)
+        precision = (weighted * (self.precision @ feature)).sum() + 1 / deviation**2
+        return ((weighted * self.surplus).sum() + prior / deviation**2) / precision
+
     def noise(self, kernel: np.ndarray) -> float:
         """The variance of one check that neither its set nor its item explains, summed over the columns."""
         effects = kernel[: self.checked, : self.checked] @ np.linalg.solve(self._system(kernel), self.surplus)
@@ -53,7 +60,7 @@ class Regression:
     def log_evidence(self, kernel: np.ndarray) -> float:
         """How well a kernel explains the values, up to a constant."""
         misfit = self.checks * np.log(self.noise(kernel)) + np.linalg.slogdet(self._system(kernel))[1]
-        return -max(1, self.independent_columns) * misfit / 2
+        return -self.independent_columns * misfit / 2
 
     def _system(self, kernel: np.ndarray) -> np.ndarray:
         return np.eye(self.checked) + self.precision @ kernel[: self.checked, : self.checked]
