@@ -1,0 +1,279 @@
+import asyncio
+import copy
+import gc
+import pickle
+import random
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import dspy
+import numpy as np
+import pytest
+import torch
+import transformers
+from dspy.utils.exceptions import ContextWindowExceededError
+
+from shotsmith import LocalLM, PlainAdapter
+from shotsmith.errors import ModelError
+from shotsmith.models.hardware import best_dtype
+from shotsmith.models.prefix_cache import PrefixCache
+from shotsmith.models.sampling import Sampler
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+LABELS = ("very positive", "very negative", "positive", "positive enough overall", "negative")
+DEMOS = [
+    {"review": "A joy from start to end.", "mood": "very positive"},
+    {"review": "Slow, and rather pointless.", "mood": "negative"},
+    {"review": "The worst two hours of my life.", "mood": "very negative"},
+]
+REVIEWS = ["Wonderful.", "I walked out after ten minutes of it.", "Wonderful, in parts."]
+
+
+class Mood(dspy.Signature):
+    """Rate the review."""
+
+    review: str = dspy.InputField()
+    mood: Literal[LABELS] = dspy.OutputField()
+
+
+def predict(lm, program, **inputs):
+    with dspy.context(lm=lm, adapter=PlainAdapter()):
+        return program(**inputs)
+
+
+def label_logprobs(lm, demos, review):
+    return [label.logprob for label in predict(lm, dspy.Predict(Mood), demos=demos, review=review).logprobs[0].top]
+
+
+def together(function, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+class Reference:
+    """Plain transformers, one sequence at a time."""
+
+    def __init__(self, source):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+        texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
+        self.ends = [self.tokenizer.eos_token_id, *(i for i, text in enumerate(texts) if text.startswith("\n"))]
+
+    @torch.no_grad()
+    def label_logprobs(self, demos, review):
+        prompt = PlainAdapter().prompt_text(Mood, demos, {"review": review})
+        start, scores = len(self.tokenizer.encode(prompt)), []
+        for label in LABELS:
+            tokens = self.tokenizer.encode(f"{prompt} {label}")
+            rows = self.model(torch.tensor([tokens]), logits_to_keep=len(tokens) - start + 1).logits[0].log_softmax(-1)
+            score = sum(row[token] for row, token in zip(rows, tokens[start:], strict=False))
+            scores.append(score + (rows[-1, self.ends].logsumexp(0) if label == "positive" else 0))
+        return torch.stack(scores).log_softmax(0).tolist()
+
+    def generate(self, prompt, count):
+        tokens = self.tokenizer(prompt, return_tensors="pt")
+        output = self.model.generate(**tokens, max_new_tokens=count, do_sample=False)
+        return self.tokenizer.decode(output[0, tokens.input_ids.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module", params=[SMOL, GPT2])
+def pair(request):
+    return LocalLM(request.param, dtype="float32"), Reference(request.param)
+
+
+@pytest.fixture(scope="module")
+def lm():
+    return LocalLM(SMOL, device="cpu", max_tokens=8)
+
+
+@pytest.fixture(scope="module")
+def save_tiny():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+
+    def save(folder, kind="llama", seed=0, **settings):
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=len(tokenizer), num_key_value_heads=2, initializer_range=0.3, **sizes, **settings
+        )
+        config.eos_token_id = tokenizer.eos_token_id
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return LocalLM(folder, dtype="float32")
+
+    return save
+
+
+def test_label_scores_agree_with_plain_transformers(pair):
+    lm, reference = pair
+    checks = [(DEMOS, REVIEWS[0]), (DEMOS, REVIEWS[2]), (DEMOS[:1], REVIEWS[1])]
+    expected = [reference.label_logprobs(*check) for check in checks]
+    for _ in ("cold", "cached"):
+        np.testing.assert_allclose(together(lambda check: label_logprobs(lm, *check), checks), expected, atol=2e-3)
+
+
+def test_greedy_text_agrees_with_plain_transformers(pair):
+    lm, reference = pair
+    program = dspy.Predict("topic -> story", max_tokens=8)
+    program.demos = [{"topic": "rain", "story": "It rained all week, and the river rose over the old bridge."}]
+    topics = ["a dog", "a long voyage by sea"]
+    stories = together(lambda topic: predict(lm, program, topic=topic).story, topics)
+    prompts = [PlainAdapter().prompt_text(program.signature, program.demos, {"topic": topic}) for topic in topics]
+    assert stories == [reference.generate(prompt, 8).partition("\nTopic:")[0].strip() for prompt in prompts]
+
+
+def test_other_adapters_get_the_chat_template(pair):
+    lm, reference = pair
+    prompt = "Name a colour."
+    if reference.tokenizer.chat_template:
+        turns = [{"role": "user", "content": prompt}]
+        prompt = reference.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    assert lm("Name a colour.", max_tokens=4) == [reference.generate(prompt, 4)]
+    assert lm.history[-1]["usage"]["prompt_tokens"] == lm.count_tokens(prompt)
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("mistral", {"sliding_window": 7}), ("qwen3", {"head_dim": 16})])
+def test_other_architectures_agree_on_a_prompt_of_several_passes(save_tiny, tmp_path, kind, settings):
+    lm = save_tiny(tmp_path, kind, **settings)
+    expected = Reference(tmp_path).label_logprobs(DEMOS * 15, REVIEWS[0])
+    np.testing.assert_allclose(label_logprobs(lm, DEMOS * 15, REVIEWS[0]), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("gemma2", {"head_dim": 8}), ("lfm2", {"layer_types": ["conv", "full_attention"]})]
+)
+def test_unusual_architectures_are_refused(save_tiny, tmp_path, kind, settings):
+    with pytest.raises(ModelError, match="cannot run"):
+        save_tiny(tmp_path, kind, **settings)("Hello")
+
+
+def test_scores_do_not_depend_on_the_batch(lm):
+    checks = [(DEMOS * 4, "Wonderful " * words) for words in (1, 40, 9)] + [(DEMOS[::-1], REVIEWS[1])]
+    batched = together(lambda check: label_logprobs(lm, *check), checks)
+    lm._checkpoint.load().network.cache.clear()
+    alone = [label_logprobs(lm, *check) for check in reversed(checks)][::-1]
+    np.testing.assert_allclose(batched, alone, rtol=0, atol=0 if best_dtype("cpu") == "bfloat16" else 1e-3)
+
+
+def test_scores_hold_while_the_cache_evicts(save_tiny, tmp_path):
+    lm = save_tiny(tmp_path)
+    rng = random.Random(0)
+    checks = [(rng.choices(DEMOS, k=4), rng.choice(REVIEWS)) for _ in range(24)]
+    expected = together(lambda check: label_logprobs(lm, *check), checks)
+    lm._checkpoint.load().network.cache = PrefixCache(200)
+    np.testing.assert_allclose(together(lambda check: label_logprobs(lm, *check), checks), expected, atol=1e-3)
+
+
+def test_the_cache_keeps_shared_prefixes_over_single_items():
+    cache, prefix = PrefixCache(64), list(range(20))
+    for tokens in [[*prefix, 100], [*prefix, 101], *([item] * 10 for item in range(200, 250))]:
+        cache.begin_step()
+        cache.claim(tokens, 0, 512)
+    cache.begin_step()
+    assert cache.claim([*prefix, 102], 0, 512)[1] == len(prefix)
+
+
+def test_a_stop_string_cuts_the_text(lm):
+    (text,) = lm("Count to ten.")
+    stop = text[len(text) // 2 :][:3]
+    assert lm("Count to ten.", stop=[stop]) == [text[: text.index(stop)]]
+
+
+def test_a_rationale_that_runs_out_still_gives_a_label(lm):
+    prediction = predict(lm, dspy.ChainOfThought(Mood), review=REVIEWS[1])
+    top = prediction.logprobs[0].top
+    assert prediction.reasoning
+    assert prediction.mood == max(top, key=lambda label: label.logprob).token
+    assert sum(np.exp(label.logprob) for label in top) == pytest.approx(1)
+    assert lm.history[-1]["usage"]["completion_tokens"] <= 8
+
+
+def test_samples_follow_the_rollout_id_and_leave_global_state_alone(lm):
+    warm = lm.copy(temperature=1.5, max_tokens=5)
+    states = random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
+    texts = together(lambda rollout: warm("Tell a story.", rollout_id=rollout)[0], [0, 1, 2, 0])
+    assert len(set(texts)) == 3
+    assert texts[0] == texts[3] == asyncio.run(warm.acall("Tell a story.", rollout_id=0))[0]
+    assert warm("Tell a story.", rollout_id=0, seed=7)[0] not in texts
+    assert len(set(warm("Tell a story.", n=2))) == 2
+    assert states == (random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[1].tolist())
+
+
+def test_labels_are_sampled_above_temperature_zero(lm):
+    def vote(rollout):
+        return predict(lm, dspy.Predict(Mood, temperature=2.0, rollout_id=rollout), review="Fine.").mood
+
+    assert len(set(together(vote, range(16)))) > 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ((1.0, None, None), [0.2, 0.5, 0.3]),
+        ((0.5, None, None), [4 / 38, 25 / 38, 9 / 38]),
+        ((1.0, 2, None), [0, 0.625, 0.375]),
+        ((1.0, None, 0.7), [0, 0.625, 0.375]),
+        ((1.0, None, 0.0), [0, 1, 0]),
+    ],
+)
+def test_the_samplers_distribution(settings, expected):
+    sampler = Sampler(*settings, seed=0)
+    draws = [sampler.pick(np.log([0.2, 0.5, 0.3])) for _ in range(3000)]
+    np.testing.assert_allclose(np.bincount(draws, minlength=3) / 3000, expected, atol=0.03)
+
+
+def test_an_overflow_fails_alone(lm):
+    with ThreadPoolExecutor(2) as pool:
+        long, short = (pool.submit(label_logprobs, lm, [], text) for text in ("word " * lm.context_length, "Fine."))
+    assert isinstance(long.exception(), ContextWindowExceededError)
+    assert len(short.result()) == len(LABELS)
+
+
+def test_copies_share_the_weights_and_the_last_one_frees_them(save_tiny, tmp_path):
+    lm = save_tiny(tmp_path).copy(max_tokens=2)
+    loaded = dspy.BaseLM.load_state(lm.dump_state(), allow_custom_lm_class=True)
+    copies = [lm, copy.deepcopy(lm), pickle.loads(pickle.dumps(lm)), loaded]
+    assert len({(each("Hello")[0], each.fingerprint, each._checkpoint.load()) for each in copies}) == 1
+    batcher = lm._checkpoint.load()
+    batcher._worker.submit(int).result()  # Its last step has returned.
+    model = weakref.ref(batcher.network.model)
+    del lm, loaded, copies, batcher
+    gc.collect()
+    assert model() is None
+
+
+def test_rewritten_weights_are_a_new_model(save_tiny, tmp_path):
+    old = save_tiny(tmp_path, seed=0)
+    before = label_logprobs(old, [], "Fine.")
+    new = save_tiny(tmp_path, seed=1)
+    assert new.fingerprint != old.fingerprint
+    assert label_logprobs(new, [], "Fine.") != pytest.approx(before, abs=0.01)
+    assert label_logprobs(old, [], "Fine.") == pytest.approx(before, abs=1e-3)
+
+
+def test_a_missing_model_is_a_model_error(tmp_path):
+    for source in (tmp_path, tmp_path / "absent"):
+        with pytest.raises(ModelError, match="cannot be loaded"):
+            LocalLM(source)("Hello")
+
+
+def test_torch_waits_for_a_request_and_work_in_flight_does_not_block_exit(save_tiny, tmp_path):
+    save_tiny(tmp_path)
+    script = f"""
+import sys, threading, shotsmith
+lm = shotsmith.LocalLM("local/" + {str(tmp_path)!r}, max_tokens=2)
+assert "torch" not in sys.modules
+lm("Hello")
+def ask():
+    while True:
+        lm("Hello")
+threading.excepthook = lambda _: None
+for _ in range(4):
+    threading.Thread(target=ask, daemon=True).start()
+lm("Hello")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
