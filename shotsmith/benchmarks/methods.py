@@ -92,8 +92,8 @@ def _theirs(peer: peers.Peer) -> Method:
 
 
 def _explora(setup: Setup) -> Optimizer:
-    """The paper's settings at 600 calls. More calls buy more validation rows, and then more rounds."""
-    return setup.optimizer(Explora, validation_size=max(2, setup.calls // 30), rounds=50, checks=setup.calls)
+    """The paper's 20 validation rows suit about 500 calls. More calls buy more rows, and then more rounds."""
+    return setup.optimizer(Explora, validation_size=max(2, setup.calls // 25), rounds=50, checks=setup.calls)
 
 
 def _random_pool(setup: Setup) -> Selection:

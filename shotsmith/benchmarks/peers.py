@@ -59,7 +59,7 @@ def random_search(program: dspy.Module, train: list[Any], val: list[Any], calls:
 def mipro(program: dspy.Module, train: list[Any], val: list[Any], calls: int, seed: int, shared: Any) -> Any:
     minibatch = len(val) > 2 * _MINIBATCH
     each = _MINIBATCH + len(val) / _FULL_EVALUATION_EVERY if minibatch else len(val)
-    trials = max(1, int((calls - 2 * len(val)) / (each * (_DISTINCT_SHARE if minibatch else 1))))
+    trials = max(1, int((calls - 2 * len(val)) / (each * _DISTINCT_SHARE)))
     writer = dspy.settings.lm.copy(max_tokens=max(96, dspy.settings.lm.kwargs.get("max_tokens") or 0))
     if dspy.settings.lm.supports_reasoning:
         writer = dspy.settings.lm

@@ -85,9 +85,8 @@ def command(
     output.say(f"\n{'method':<22}{'seeds':>6}{'calls':>8}{'accuracy':>10}  95% interval   spread over slices")
     for row in results.summary():
         interval = f"{row.low:.1%} to {row.high:.1%}"
-        output.say(
-            f"{row.name:<22}{len(row.seeds):>6}{row.calls:>8,.0f}{row.score:>10.1%}  {interval:<15}{row.slice_deviation:.1%}"
-        )
+        figures = f"{len(row.seeds):>6}{row.calls:>8,.0f}{row.score:>10.1%}  {interval:<15}{row.slice_deviation:.1%}"
+        output.say(f"{row.name:<22}{figures}")
     output.say(f"Cost: {results.calls_sent:,} calls, {dollars(results.usd)}.")
     if not results.complete:
         output.say(f"The cap cut this short, with {len(results.missing)} runs missing. Run it again to resume.")
