@@ -1,8 +1,10 @@
 """From a command's options to a model, an adapter and a budget."""
 
 import contextlib
+import dataclasses
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +15,18 @@ from dspy.utils.exceptions import LMError
 from shotsmith.cli.options import ModelOptions
 from shotsmith.errors import InputError
 from shotsmith.models.local import PREFIX, LocalLM
-from shotsmith.oracles.budget import Budget
+from shotsmith.optimizers.forecast import require_a_cap
+from shotsmith.oracles.budget import DEFAULT_CALLS, Budget
+from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.oracle import Access
 from shotsmith.programs.plain_adapter import PlainAdapter
 
-_ADAPTERS = {"plain": PlainAdapter, "xml": lambda: None, "chat": dspy.ChatAdapter, "json": dspy.JSONAdapter}
+_ADAPTERS = {
+    "plain": PlainAdapter,
+    "xml": lambda: dspy.XMLAdapter(use_native_function_calling=True),
+    "chat": dspy.ChatAdapter,
+    "json": dspy.JSONAdapter,
+}
 _LOCAL_THREADS = 64  # fuller batches
 
 
@@ -54,8 +63,8 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
 @contextlib.contextmanager
 def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[Access]:
     """The way to the model, with its adapter in force."""
-    name = (options.adapter or ("plain" if options.model.startswith(PREFIX) else "xml")).lower()
-    if name not in _ADAPTERS:
+    name = (options.adapter or ("plain" if options.model.startswith(PREFIX) else "")).lower()
+    if name and name not in _ADAPTERS:
         raise InputError(f"--adapter is {options.adapter!r}. Choose one of {', '.join(_ADAPTERS)}.")
     lm = make_lm(options, max_tokens)
     prices = {lm.model: _price(options.price)} if options.price else {}
@@ -64,8 +73,29 @@ def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[
     # The command prints its reports, which say all that these loggers would.
     for logger in ("shotsmith", "dspy.clients.lm"):
         logging.getLogger(logger).setLevel(logging.ERROR)
-    with dspy.context(adapter=_ADAPTERS[name]()):
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    with dspy.context(adapter=_ADAPTERS[name]() if name else dspy.settings.adapter):
         yield Access(lm, budget, options.cache_dir, threads, options.patience)
+
+
+def adapter_name(class_name: str | None) -> str | None:
+    """The `--adapter` for an adapter's class, if it is one that the command knows."""
+    name = (class_name or "").removesuffix("Adapter").lower()
+    return name if name in _ADAPTERS else None
+
+
+def shared_budget(access: Access, estimate: Estimate) -> Budget:
+    """The one budget of a command's steps. With no cap given, the default cap covers them together."""
+    budget = access.budget or Budget()
+    if not access.is_capped:
+        require_a_cap(estimate)
+        budget.calls = DEFAULT_CALLS
+    return budget
+
+
+def settings_of(access: Access) -> dict[str, Any]:
+    """The keyword arguments that give an optimizer this access."""
+    return {field.name: getattr(access, field.name) for field in dataclasses.fields(access)}
 
 
 def _price(text: str) -> tuple[float, float]:

@@ -1,0 +1,105 @@
+"""`shotsmith compile`"""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from shotsmith.cli.options import (
+    OUT,
+    File,
+    MaxDemoTokens,
+    ModelOptions,
+    Out,
+    Retriever,
+    Seed,
+    TaskOptions,
+    TestSize,
+    Votes,
+    with_option_groups,
+)
+from shotsmith.cli.terminal import Output
+from shotsmith.errors import InputError
+
+if TYPE_CHECKING:
+    from shotsmith.optimizers.base import Optimizer
+
+
+def run(
+    file: File,
+    options: ModelOptions,
+    task_options: TaskOptions,
+    optimizer: Annotated[str, Option(help="race, explora or feeder.")] = "race",
+    k: Annotated[str, Option("--k", "-k", help="Demos in a prompt, or 'auto' for Race to search the size.")] = "6",
+    checks: Annotated[
+        int | None, Option(min=1, help="The checks that Race plans for.  [default: 1,000, or what the caps afford]")
+    ] = None,
+    retriever: Retriever = None,
+    max_demo_tokens: MaxDemoTokens = None,
+    votes: Votes = 1,
+    test_size: TestSize = None,
+    seed: Seed = 0,
+    out: Out = OUT,
+) -> None:
+    """Find the best demos for a file of labelled rows, and test them on rows held out."""
+    from shotsmith.cli import held_out, outputs
+    from shotsmith.cli.models import connected, settings_of, shared_budget
+    from shotsmith.cli.task import load_task
+    from shotsmith.programs.exemplars import ExemplarSet
+
+    output, task = Output(options.as_json), load_task(file, task_options)
+    train, test_rows = task.hold_out(test_size, seed)
+    output.say("\n".join(task.description))
+    output.say(f"Model: {options.model}. Training on {len(train):,} rows; {len(test_rows):,} are held out.\n")
+    demos = {"k": _size(k, optimizer), "seed": seed, "max_demo_tokens": max_demo_tokens}
+    with connected(options) as access:
+        random_demos = demos | {"k": demos["k"] or min(6, len(train))}
+        contenders = 2 if retriever else 1
+        test = held_out.HeldOutTest(task, train, test_rows, access, contenders=contenders, votes=votes, **random_demos)
+        settings = demos | {"retriever": retriever}
+        search = _optimizer(optimizer, task.metric, checks, test.checks_left, settings | settings_of(access))
+        estimate = (search.estimate(task.program, train) + test.estimate()).within(access.budget)
+        if options.dry_run:
+            output.estimate(estimate)
+            return
+        budget = shared_budget(access, estimate)
+        outputs.require_writable(out)
+        compiled = search.compile(task.program, train)
+        files = outputs.save_program(compiled, task.recipe, out)
+        output.say(f"{search.report}\n")
+        programs = {"compiled": compiled}
+        if retriever:
+            programs = {
+                "static set": ExemplarSet(demos=ExemplarSet.from_program(compiled).demos).apply(compiled),
+                **programs,
+            }
+        comparison = test.run(programs)
+    output.say(held_out.describe(comparison, "compiled"))
+    outputs.finish(output, out, files, budget, search=search.report, test=comparison)
+
+
+command = with_option_groups(run)
+
+
+def _size(k: str, optimizer: str) -> int | None:
+    if k.lower() == "auto" and optimizer.lower() == "race":
+        return None
+    if not k.isdecimal() or int(k) < 1:
+        raise InputError(f"--k is {k!r}. Give a whole number of 1 or more or, with Race, 'auto'.")
+    return int(k)
+
+
+def _optimizer(name: str, metric: Any, checks: int | None, affordable: int | None, settings: Any) -> "Optimizer":
+    from shotsmith.optimizers.explora import Explora
+    from shotsmith.optimizers.feeder import Feeder
+    from shotsmith.optimizers.race import DEFAULT_CHECKS, MOST_CHECKS, Race
+
+    match name.lower():
+        case "race":
+            return Race(metric, checks=checks or min(affordable or DEFAULT_CHECKS, MOST_CHECKS), **settings)
+        case "explora":
+            return Explora(metric, checks=checks or affordable, **settings)
+        case "feeder" if checks is None:
+            return Feeder(metric, **settings)
+        case "feeder":
+            raise InputError("Feeder's checks follow from the rows, so --checks has no use. Use --max-calls.")
+    raise InputError(f"--optimizer is {name!r}. Choose race, explora or feeder.")

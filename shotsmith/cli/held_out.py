@@ -1,0 +1,111 @@
+"""The test on held-out rows that ends `compile` and `transfer`, and its share of the budget."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import dspy
+
+from shotsmith.cli.models import settings_of
+from shotsmith.cli.task import FileTask
+from shotsmith.optimizers.arena import checks_within
+from shotsmith.optimizers.baselines import RandomSet
+from shotsmith.optimizers.comparison import Comparison, estimate_comparison, run_comparison
+from shotsmith.oracles.budget import Cost
+from shotsmith.oracles.estimate import Estimate
+from shotsmith.oracles.oracle import Access
+from shotsmith.programs.content import content_key
+from shotsmith.programs.self_consistency import SelfConsistency
+from shotsmith.programs.structure import run_program, with_demos
+
+NO_DEMOS, RANDOM = "no demos", "random demos"
+_RANDOM_SETS = 5
+_RANDOM_POOL = 500
+_SHARE = 0.4  # of a tight budget; the search gets the rest
+
+
+class _Rotation(dspy.Module):
+    """Gives each row to one of several programs, so that one lucky set does not stand for all random ones."""
+
+    def __init__(self, programs: list[dspy.Module]) -> None:
+        super().__init__()
+        self.programs = programs
+
+    def forward(self, **inputs: Any) -> Any:
+        turn = zlib.crc32(content_key(inputs, inputs).encode()) % len(self.programs)
+        return run_program(self.programs[turn], **inputs)
+
+
+def without_demos(program: dspy.Module) -> dspy.Module:
+    return with_demos(program, {name: [] for name, _ in program.named_predictors()})
+
+
+class HeldOutTest:
+    """Scores `contenders` programs beside no demos and random demos. Under a tight cap it takes fewer rows."""
+
+    def __init__(
+        self,
+        task: FileTask,
+        train: list[dspy.Example],
+        test: list[dspy.Example],
+        access: Access,
+        *,
+        contenders: int,
+        votes: int = 1,
+        **demos: Any,
+    ) -> None:
+        """`demos` are the `k`, `seed` and `max_demo_tokens` of the random sets."""
+        self._task, self._pool, self._access, self._votes = task, train[:_RANDOM_POOL], access, votes
+        quiet = settings_of(access) | {"progress": False}
+        first = demos.pop("seed") * _RANDOM_SETS
+        self._random = [RandomSet(task.metric, seed=first + i, **demos, **quiet) for i in range(_RANDOM_SETS)]
+        self._programs = 2 + contenders
+        self._sample = self._pool[: self._random[0].k]
+        self._traces = self._random[0].estimate(task.program, self._pool).times(_RANDOM_SETS, _RANDOM_SETS)
+        each = self._cost_of(train[:5]).expected
+        per_check = {name: getattr(each, name) / len(train[:5]) for name in Cost.__slots__}
+        affordable = checks_within(access.budget_in_force(), self._traces.expected, per_check)
+        room = affordable * _SHARE / (self._programs * votes) if access.is_capped else math.inf
+        self.rows = test[: int(min(len(test), room))]
+        left = affordable - len(self.rows) * self._programs * votes
+        self.checks_left: int | None = max(1, int(left)) if access.is_capped and left < math.inf else None
+        """What the caps leave for the search, if they bind."""
+
+    def estimate(self) -> Estimate:
+        checks = self._programs * self._votes
+        return self._traces + self._cost_of(self.rows).times(checks, checks) if self.rows else Estimate(Cost(), Cost())
+
+    def run(self, contenders: Mapping[str, dspy.Module]) -> Comparison | None:
+        if not self.rows:
+            return None
+        blank = without_demos(self._task.program)
+        rotation = _Rotation([optimizer.compile(blank, self._pool) for optimizer in self._random])
+        programs = {NO_DEMOS: blank, RANDOM: rotation, **contenders}
+        if self._votes > 1:
+            programs = {name: SelfConsistency(program, n=self._votes) for name, program in programs.items()}
+        return run_comparison(programs, self.rows, self._task.metric, self._access)
+
+    def _cost_of(self, rows: list[dspy.Example]) -> Estimate:
+        """One program, with some demos, on these rows."""
+        names = [name for name, _ in self._task.program.named_predictors()]
+        program = with_demos(self._task.program, dict.fromkeys(names, self._sample))
+        return estimate_comparison({"": program}, rows, self._task.metric, self._access)
+
+
+def describe(test: Comparison | None, best: str) -> str:
+    if test is None:
+        return "No rows were tested, so no gain is claimed. Hold some out with --test-size, or raise the cap."
+    if not test.rows:
+        return "The cap was reached before the test, so no gain is claimed. Run the same command again to resume."
+    lines = [f"Held-out test. {test.table()}"]
+    gain = test.gain(best, over=RANDOM)
+    scale, unit = (100, " points") if all(0 <= score <= 1 for score in test[best].scores) else (1, "")
+    mean, low, high = (f"{scale * value:+.{1 if unit else 3}f}" for value in gain)
+    noise = ", which is within the noise" if gain.low <= 0 <= gain.high else ""
+    lines.append(f"Gain of {best} over {RANDOM}: {mean}{unit} ({low} to {high}){noise}.")
+    if test.unanswerable:
+        lines.append(f"{sum(test.unanswerable.values()):,} replies had no usable answer, and count as wrong.")
+    if test.cut_short:
+        lines.append("The cap cut the test short. Run the same command again to resume.")
+    return "\n".join(lines)
