@@ -1,0 +1,76 @@
+"""`compile` against a real llama-server. `.ci/llama` sets one up; without it these tests skip."""
+
+import math
+import os
+from pathlib import Path
+
+import dspy
+import pytest
+from scripted import exact
+from servers.real import CONTEXT, ONE_LABEL, LlamaServer, Review, review, reviews
+
+from shotsmith import Budget, PlainAdapter, Race
+from shotsmith.optimizers.arena import Arena
+
+FOLDER = Path(__file__).parents[2] / ".llama"
+EXECUTABLE = Path(os.environ.get("SHOTSMITH_LLAMA_SERVER", FOLDER / "env/bin/llama-server"))
+GGUF = Path(os.environ.get("SHOTSMITH_GGUF", FOLDER / "model.gguf"))
+
+pytestmark = pytest.mark.skipif(not (EXECUTABLE.is_file() and GGUF.is_file()), reason="no llama-server: run .ci/llama")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with LlamaServer(EXECUTABLE, GGUF, tmp_path_factory.mktemp("llama") / "server.log") as running:
+        yield running
+
+
+def compile_on(server, engine, *, checks, valset=None, **settings):
+    """The compiled program, and how many requests the server took meanwhile."""
+    address = {"api_base": server.url, "api_key": "none", "model_type": "chat"}
+    lm = dspy.LM("openai/smollm2", engine=engine, **address, **ONE_LABEL, **settings)
+    optimizer = Race(exact, k=2, checks=checks, lm=lm, budget=Budget(calls=checks), num_threads=4, progress=False)
+    before = server.count
+    with dspy.context(adapter=PlainAdapter()):
+        compiled = optimizer.compile(dspy.Predict(Review), reviews()[:24], valset=valset)
+    return compiled, server.count - before
+
+
+def test_calls_match_the_servers_count_and_a_rerun_is_free(server):
+    first, taken = compile_on(server, "litellm", checks=24)
+    assert 12 <= first.report.calls == taken <= 24
+    assert first.report.tokens > 20 * taken
+    assert first.report.failed == 0
+    assert first.report.score > 0
+
+    again, taken = compile_on(server, "litellm", checks=24)
+    assert again.report.calls == taken == 0
+    assert again.demos == first.demos
+
+
+@pytest.mark.parametrize("engine", ["litellm", "lm15"])
+def test_a_prompt_past_the_context_is_counted_and_the_run_goes_on(server, engine):
+    valset = [review("It went on. " * CONTEXT, "bad"), review("I loved it.", "good")]
+    compiled, taken = compile_on(server, engine, checks=8, valset=valset)
+    report = compiled.report
+    assert 0 < report.unanswerable["too long"] < report.checks
+    assert report.calls == taken
+    assert report.failed == 0
+    assert report.score == 0.5
+    assert not report.cut_short
+
+
+@pytest.mark.parametrize("engine", ["litellm", "lm15"])
+def test_the_search_gets_label_margins(server, engine, monkeypatch):
+    seen, run = [], Arena.__call__
+
+    def watched(arena, trials):
+        results = run(arena, trials)
+        seen.extend(zip(results.scores, results.margins, strict=True))
+        return results
+
+    monkeypatch.setattr(Arena, "__call__", watched)
+    compile_on(server, engine, checks=8, logprobs=True)
+    read = [(score, margin) for score, margin in seen if math.isfinite(margin)]
+    assert len(read) >= len(seen) / 2 > 0
+    assert all((margin > 0) == (score == 1) for score, margin in read)
