@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from command import shotsmith  # noqa: F401
 
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
