@@ -8,7 +8,7 @@ import numpy as np
 from dspy import lm15
 from scipy.special import logsumexp
 
-from shotsmith.models.form import FORM_KEY, Form
+from shotsmith.models.form import FORM_KEY, Blank, Form
 from shotsmith.models.network import Network, Query
 from shotsmith.models.sampling import Sampler
 from shotsmith.models.vocabulary import Vocabulary
@@ -62,7 +62,7 @@ class Replier:
                 left = allowance - spent
                 limit = max(left - _FIELD_RESERVE * (len(form["blanks"]) - index - 1), left // 2, 1)
                 stops = (*request.config.stop, *form["ends"])
-                text, used, ended = yield from self._write(tokens, limit, stops, sampler, blank["one_line"])
+                text, used, ended = yield from self._write(tokens, limit, stops, sampler, blank)
             reply += text.rstrip()
             spent += used
         return _response(request, reply, prompt_length, min(spent, allowance), ended, tuple(choices) or None)
@@ -91,7 +91,7 @@ class Replier:
         return self._spellings[key]
 
     def _write(
-        self, prompt: list[int], limit: int, stops: tuple[str, ...], sampler: Sampler, one_line: bool = False
+        self, prompt: list[int], limit: int, stops: tuple[str, ...], sampler: Sampler, blank: Blank | None = None
     ) -> Steps[tuple[str, int, bool]]:
         """The text up to the first stop string, the tokens it took, and whether it ended before the limit."""
         self._require_room(len(prompt) + 1)
@@ -101,13 +101,17 @@ class Replier:
         written: list[int] = []
         text = ""
         for used in range(1, min(limit, self._context_length - len(prompt)) + 1):
-            token = sampler.pick((yield Query(prompt + written))[0])
+            (logprobs,) = yield Query(prompt + written)
+            if blank and not text.strip():
+                # A chat model can take a plain prompt for the user's turn, and end it without answering.
+                logprobs[list(self._end_tokens)] = -np.inf
+            token = sampler.pick(logprobs)
             if token in self._end_tokens:
                 return text, used, True
             written.append(token)
             text = self._vocabulary.decode(anchor + written)[skip:]
             cuts = [text.find(stop) for stop in stops]
-            if one_line:
+            if blank and blank["one_line"]:
                 cuts.append(text.find("\n", len(text) - len(text.lstrip())))
             if found := [cut for cut in cuts if cut >= 0]:
                 return text[: min(found)], used, True

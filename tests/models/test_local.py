@@ -192,6 +192,15 @@ def test_a_rationale_that_runs_out_still_gives_a_label(lm):
     assert lm.history[-1]["usage"]["completion_tokens"] <= 8
 
 
+def test_a_model_that_would_end_at_once_still_answers(save_tiny, tmp_path):
+    lm = save_tiny(tmp_path).copy(max_tokens=4)
+    head = lm._checkpoint.load().network.model.get_output_embeddings()
+    end = torch.tensor([lm._checkpoint.vocabulary.tokenizer.eos_token_id])
+    head.register_forward_hook(lambda _module, _inputs, logits: logits.index_fill(-1, end, 100))
+    assert lm("Hello") == [""]
+    assert predict(lm, dspy.Predict("question -> answer"), question="Why?").answer
+
+
 def test_samples_follow_the_rollout_id_and_leave_global_state_alone(lm):
     warm = lm.copy(temperature=1.5, max_tokens=5)
     states = random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
