@@ -1,0 +1,72 @@
+"""What a model is taught and how, apart from the libraries that teach it."""
+
+import math
+from dataclasses import dataclass
+from importlib import import_module
+from typing import NamedTuple
+
+from shotsmith.errors import InputError, ModelError
+from shotsmith.models.local import LocalLM
+
+_LORA_RATE, _FULL_RATE = 1e-3, 1e-4
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The training settings. `finetune` describes them."""
+
+    lora: bool = True
+    epochs: float = 3
+    learning_rate: float | None = None
+    batch_size: int = 8
+
+    def __post_init__(self) -> None:
+        for name, value in (("epochs", self.epochs), ("learning_rate", self.rate)):
+            if not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise InputError(f"{name} is {value!r}. Give a number above 0.")
+        if not (isinstance(self.batch_size, int) and self.batch_size > 0):
+            raise InputError(f"batch_size is {self.batch_size!r}. Give a whole number of 1 or more.")
+
+    @property
+    def rate(self) -> float:
+        default = _LORA_RATE if self.lora else _FULL_RATE
+        return default if self.learning_rate is None else self.learning_rate
+
+
+class Lesson(NamedTuple):
+    """A prompt's tokens as `LocalLM` reads them, and the tokens that should follow, up to the end of the reply."""
+
+    prompt: list[int]
+    answer: list[int]
+
+    @classmethod
+    def of_text(cls, lm: LocalLM, prompt: str, completion: str) -> "Lesson":
+        vocabulary = lm._checkpoint.vocabulary
+        return cls(vocabulary.encode(prompt), [*vocabulary.encode_after(prompt, completion), _end_token(lm)])
+
+    @classmethod
+    def of_chat(cls, lm: LocalLM, messages: list[dict[str, str]]) -> "Lesson":
+        if not all(isinstance(message["content"], str) for message in messages):
+            raise InputError("A local model is tuned on text only. Leave out the image, audio and file fields.")
+        vocabulary = lm._checkpoint.vocabulary
+        answer = vocabulary.encode(messages[-1]["content"], add_special_tokens=False)
+        return cls(vocabulary.encode_chat(messages[:-1]), [*answer, _end_token(lm)])
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.answer)
+
+
+def _end_token(lm: LocalLM) -> int:
+    token = lm._checkpoint.vocabulary.tokenizer.eos_token_id
+    if token is None:
+        raise ModelError(f"The tokenizer of {lm.source!r} has no end token to teach. Give it an eos_token.")
+    return token
+
+
+def require_extra() -> None:
+    for package in ("accelerate", "peft"):
+        try:
+            import_module(package)
+        except ImportError:
+            raise InputError(f"Fine-tuning needs {package}. Install it: pip install 'shotsmith[finetune]'") from None
