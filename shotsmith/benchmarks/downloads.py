@@ -1,14 +1,13 @@
 """Where each data set's files are published, and fetching them into the cache folder."""
 
 import io
-import tempfile
 import urllib.request
 import zipfile
 from http.client import HTTPException
 from pathlib import Path
 
-from shotsmith.errors import InputError, StorageError
-from shotsmith.storage import cache_folder
+from shotsmith.errors import InputError
+from shotsmith.storage import cache_folder, write_bytes
 
 _TIMEOUT_SECONDS = 60
 
@@ -75,7 +74,7 @@ def download(task: str) -> Path:
     folder = cache_folder() / "data" / task
     for name, url in SOURCES[task].items():
         if not (folder / name).exists():
-            _store(folder / name, _fetch(url, name, task))
+            write_bytes(folder / name, _fetch(url, name, task))  # as they came: several sets are not UTF-8
     return folder
 
 
@@ -88,15 +87,3 @@ def _fetch(url: str, name: str, task: str) -> bytes:
         raise InputError(
             f"Cannot download {url}: {error}. Try again, or save it as DIR/{task}/{name} and pass --data-dir DIR."
         ) from None
-
-
-def _store(path: Path, content: bytes) -> None:
-    """Write the bytes as they came, since several sets are not UTF-8, and show the file only once it is whole."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
-            draft = Path(drafts, path.name)
-            draft.write_bytes(content)
-            draft.replace(path)
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror}. Free some space or pass --data-dir.") from None

@@ -4,7 +4,7 @@ import math
 import numbers
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,10 @@ from shotsmith.errors import InputError
 DEFAULT_CALLS = 10_000
 """The cap on a job whose user set none."""
 
-_ROUNDING = 1e-12  # 25 calls at $0.01 must fit in $0.25
+POLL_SECONDS = 0.2
+"""How often a waiting request looks whether its run is over."""
+
+_USD_DIGITS = 12  # sums are rounded, so that 25 calls at $0.01 come to $0.25 and no more
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +27,35 @@ class Cost:
     usd: float = 0.0
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.calls + other.calls, self.tokens + other.tokens, self.usd + other.usd)
+        return Cost(self.calls + other.calls, self.tokens + other.tokens, round(self.usd + other.usd, _USD_DIGITS))
 
     def __mul__(self, times: int) -> "Cost":
         return Cost(self.calls * times, self.tokens * times, self.usd * times)
+
+    def at_least(self, other: "Cost") -> "Cost":
+        return Cost(max(self.calls, other.calls), max(self.tokens, other.tokens), max(self.usd, other.usd))
+
+
+class Bills:
+    """What one server has billed. It can be more than a request shows: a flat fee, or a hidden system prompt."""
+
+    def __init__(self) -> None:
+        self._dearest = self._surcharge = Cost()
+        self._lock = threading.Lock()
+
+    @property
+    def seen_any(self) -> bool:
+        return self._dearest.calls > 0
+
+    def bound(self, worst: Cost) -> Cost:
+        """A request's own worst case, raised by what this server is known to add."""
+        return (worst + self._surcharge).at_least(self._dearest)
+
+    def record(self, worst: Cost, actual: Cost) -> None:
+        with self._lock:
+            if actual.tokens > worst.tokens or actual.usd > worst.usd:
+                self._surcharge = self._surcharge.at_least(Cost(0, actual.tokens, actual.usd))
+            self._dearest = self._dearest.at_least(actual)
 
 
 class Halt(BaseException):
@@ -62,16 +90,19 @@ class Budget:
         self.calls, self.usd, self.tokens, self.seconds = calls, usd, tokens, seconds
         self.prices = dict(prices or {})
         for name, limit in self.limits.items():
-            if not _is_amount(limit):
+            if not is_amount(limit):
                 raise InputError(f"The cap on {name} is {limit!r}. Give a number of 0 or more, or None for no cap.")
         for model, price in self.prices.items():
-            if not (isinstance(price, tuple | list) and len(price) == 2 and all(map(_is_amount, price))):
+            if not (isinstance(price, tuple | list) and len(price) == 2 and all(map(is_amount, price))):
                 raise InputError(f"The price of {model} is {price!r}. Give (input, output) dollars a million tokens.")
         self.spent = Cost()
+        self.bills: dict[tuple[str, ...], Bills] = {}
+        """By endpoint. They outlast a run, so that the next one's first request is bounded too."""
         self._reserved: list[Cost] = []
         self._settled = threading.Condition()
         self._seconds_used = 0.0
-        self._running_since: float | None = None
+        self._runs = 0
+        self._running_since = 0.0
 
     @property
     def limits(self) -> dict[str, float]:
@@ -90,30 +121,35 @@ class Budget:
     def seconds_left(self) -> float:
         if self.seconds is None:
             return math.inf
-        since = self._running_since
-        return self.seconds - self._seconds_used - (0.0 if since is None else time.monotonic() - since)
+        with self._settled:
+            return self.seconds - self._seconds_used - (time.monotonic() - self._running_since if self._runs else 0.0)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Count the time inside against `seconds`."""
-        if self._running_since is not None:
-            yield
-            return
-        since = self._running_since = time.monotonic()
+        """Count the time inside against `seconds`. Where runs overlap, it counts once."""
+        with self._settled:
+            if not self._runs:
+                self._running_since = time.monotonic()
+            self._runs += 1
         try:
             yield
         finally:
-            self._running_since = None
-            self._seconds_used += time.monotonic() - since
+            with self._settled:
+                self._runs -= 1
+                if not self._runs:
+                    self._seconds_used += time.monotonic() - self._running_since
 
-    def reserve(self, worst: Cost) -> None:
-        """Set aside a request's worst case, waiting for those in flight if their change could make it fit."""
+    def reserve(self, bound: Callable[[], Cost]) -> Cost:
+        """Set aside a request's worst case, waiting for those in flight if their change could make it fit.
+
+        `bound` gives that worst case. It is asked again after each wait, and may raise to call the request off.
+        """
         with self._settled:
-            while self.seconds_left() > 0 and self._fits(self.spent + worst + Cost(calls=len(self._reserved))):
+            while self._fits(self.spent + (worst := bound()) + Cost(calls=len(self._reserved))):
                 if not self.bounds_tokens or self._fits(sum(self._reserved, self.spent + worst)):
                     self._reserved.append(worst)
-                    return
-                self._settled.wait()
+                    return worst
+                self._settled.wait(POLL_SECONDS)
         raise BudgetExhaustedError
 
     def settle(self, worst: Cost, actual: Cost) -> None:
@@ -126,7 +162,7 @@ class Budget:
         return (
             (self.calls is None or total.calls <= self.calls)
             and (self.tokens is None or total.tokens <= self.tokens)
-            and (self.usd is None or total.usd <= self.usd + _ROUNDING)
+            and (self.usd is None or total.usd <= round(self.usd, _USD_DIGITS))
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Budget":
@@ -136,5 +172,5 @@ class Budget:
         return f"Budget({', '.join(f'{name}={limit}' for name, limit in self.limits.items())})"
 
 
-def _is_amount(value: Any) -> bool:
+def is_amount(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf

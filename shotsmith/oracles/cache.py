@@ -15,6 +15,8 @@ from shotsmith.errors import StorageError
 from shotsmith.storage import PathLike, RawDisk, cache_folder
 
 FOLDER = "replies-v1"
+ALIAS_PREFIX = "alias:"
+"""Starts the key of a record that only points to a reply."""
 
 
 def digest(*parts: Any) -> str:
@@ -35,20 +37,17 @@ class ReplyCache:
     def get(self, key: str) -> Any:
         """The record, or None if there is none or it is damaged."""
         with self._explaining_faults():
-            text = self._store.get(key, retry=True)
+            text = self._store.get(key)
         try:
             return json.loads(text)
         except (TypeError, ValueError):
             return None
 
     def put(self, records: Mapping[str, Any]) -> None:
-        with self._explaining_faults(), self._writing, self._store.transact(retry=True):
+        # SQLite waits a minute for another process. With `retry`, diskcache would spin for ever on a broken disk.
+        with self._explaining_faults(), self._writing, self._store.transact():
             for key, record in records.items():
                 self._store.set(key, json.dumps(record))
-
-    def __len__(self) -> int:
-        with self._explaining_faults():
-            return len(self._store)
 
     def close(self) -> None:
         self._store.close()
@@ -57,9 +56,11 @@ class ReplyCache:
     def _explaining_faults(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.OperationalError) as error:
+        except (OSError, sqlite3.OperationalError, diskcache.Timeout) as error:
+            # When a write fails, diskcache's rollback can fail too and hide the cause.
+            cause = error.__context__ if isinstance(error.__context__, sqlite3.Error) else error
             raise StorageError(
-                f"Cannot use the cache in {self.folder}: {error}. "
+                f"Cannot use the cache in {self.folder}: {cause}. "
                 "Free some space, make the folder writable, or choose another with cache_dir (--cache-dir)."
             ) from None
         except sqlite3.DatabaseError as error:

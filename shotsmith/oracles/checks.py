@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import dspy
 from dspy.adapters.utils import serialize_for_json
 
-from shotsmith.oracles.cache import digest
+from shotsmith.oracles.cache import ALIAS_PREFIX, digest
+from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.programs.content import content_key
 from shotsmith.programs.structure import DemosByPredictor, with_demos
@@ -27,16 +28,18 @@ class Row:
 class Variant:
     """A program with particular demos. The copy that holds them is made only if a check misses the cache."""
 
-    def __init__(self, base: dspy.Module, demos: DemosByPredictor, shortcut: Shortcut | None) -> None:
-        self.base, self.demos, self.shortcut = base, demos, shortcut
+    def __init__(self, base: dspy.Module, demos: DemosByPredictor, shortcut: Shortcut | None, escort: Escort) -> None:
+        self.base, self.demos, self.shortcut, self._escort = base, demos, shortcut, escort
         self._questions: dict[tuple[str, ...], set[str]] = {}
 
     @cached_property
     def program(self) -> dspy.Module:
-        return with_demos(self.base, self.demos)
+        program = with_demos(self.base, self.demos)
+        self._escort.join(program)
+        return program
 
     def using(self, demos: DemosByPredictor) -> "Variant":
-        return Variant(self.base, {**self.demos, **demos}, self.shortcut)
+        return Variant(self.base, {**self.demos, **demos}, self.shortcut, self._escort)
 
     def unaware_of(self, row: Row) -> "Variant":
         """This variant, less any demo that asks the row's own question."""
@@ -51,7 +54,7 @@ class Variant:
 
     def alias(self, row: Row) -> str | None:
         """The shortcut's name for this variant on that row."""
-        return self.shortcut and f"alias:{digest(self._state, _spelled([row.inputs]))}"
+        return self.shortcut and ALIAS_PREFIX + digest(self._state, _spelled([row.inputs]))
 
     @cached_property
     def _state(self) -> str:

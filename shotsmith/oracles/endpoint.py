@@ -6,7 +6,7 @@ from typing import Any
 
 import dspy
 
-from shotsmith.oracles.budget import Budget, Cost
+from shotsmith.oracles.budget import Bills, Budget
 from shotsmith.oracles.pricing import Tariff
 from shotsmith.oracles.throttle import Throttle
 
@@ -29,22 +29,10 @@ def identity(lm: dspy.BaseLM, options: dict[str, Any] | None = None) -> tuple[st
 
 
 class Endpoint:
-    def __init__(self, lm: dspy.BaseLM, budget: Budget, num_threads: int) -> None:
+    def __init__(self, lm: dspy.BaseLM, name: tuple[str, ...], budget: Budget, num_threads: int) -> None:
         self.tariff = Tariff(lm, budget.prices)
         if budget.usd is not None:
             self.tariff.require()
+        self.bills = budget.bills.setdefault(name, Bills())
         self.throttle = Throttle(num_threads)
         self.first_request = threading.Lock()
-        self.has_answered = False
-        self._surcharge = Cost()
-
-    def bound(self, worst: Cost) -> Cost:
-        """`worst`, raised by what this server has billed beyond a request's own size (a hidden system prompt, say)."""
-        return worst + self._surcharge
-
-    def record(self, worst: Cost, actual: Cost) -> None:
-        if actual.tokens > worst.tokens or actual.usd > worst.usd:
-            # The margin covers later requests whose own bound is smaller than this one's.
-            seen = self._surcharge
-            self._surcharge = Cost(0, max(seen.tokens, actual.tokens), max(seen.usd, actual.usd))
-        self.has_answered = True

@@ -14,6 +14,7 @@ from dspy.utils.callback import BaseCallback
 
 from shotsmith.oracles.budget import Budget, Cost, Halt
 from shotsmith.oracles.checks import Row
+from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.metric import Metric
 from shotsmith.oracles.oracle import Access
 from shotsmith.oracles.pricing import Tariff
@@ -139,10 +140,12 @@ def rehearse(
     for _, module in program.named_sub_modules():
         if isinstance(module, SelfConsistency):
             module.early_stop = False  # made-up votes always agree; real ones may not
+    escort = Escort(_Understudy, lambda: understudy)
+    escort.join(program)
     failure: list[Exception] = []
 
     def play() -> None:
-        with dspy.context(adapter=understudy, callbacks=[understudy], trace=[]), contextlib.suppress(Halt):
+        with dspy.context(adapter=understudy, callbacks=[understudy, escort], trace=[]), contextlib.suppress(Halt):
             prediction = dspy.Prediction(**row.example)
             with contextlib.suppress(Exception), dspy.context(lm=access.lm or dspy.settings.lm):
                 prediction = run_program(program, **row.inputs)

@@ -1,6 +1,8 @@
 """Runs batches of checks. All model traffic of every optimizer, benchmark and transfer passes through here."""
 
 import contextlib
+import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -8,23 +10,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import dspy
-from dspy.utils.exceptions import AdapterParseError, ContextWindowExceededError
+from dspy.utils.exceptions import AdapterParseError, ContextWindowExceededError, LMError
 
-from shotsmith.errors import InputError, ShotsmithError
+from shotsmith.errors import InputError, ModelError, ShotsmithError
 from shotsmith.oracles import faults
-from shotsmith.oracles.budget import DEFAULT_CALLS, Budget, BudgetExhaustedError, Halt
+from shotsmith.oracles.budget import DEFAULT_CALLS, Budget, BudgetExhaustedError, Halt, is_amount
 from shotsmith.oracles.cache import ReplyCache
 from shotsmith.oracles.checks import Check, Outcome, Row, Variant
 from shotsmith.oracles.endpoint import identity
+from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.gate import Gate, Receipt
+from shotsmith.oracles.gated_lm import GatingAdapter
 from shotsmith.oracles.metric import Metric, as_score
-from shotsmith.oracles.progress import progress_bar
+from shotsmith.oracles.progress import dollars, progress_bar, without_repeats
 from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.oracles.workers import run_all
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.sampling import Sampling
 from shotsmith.programs.structure import all_predictors, clone, run_program
 from shotsmith.storage import PathLike
+
+logger = logging.getLogger("shotsmith")
 
 UNPARSABLE = "unparsable"
 _UNANSWERABLE = {
@@ -53,6 +59,8 @@ class Access:
             raise InputError(f"budget is {self.budget!r}. Give a Budget, such as Budget(calls=1000, usd=2.00).")
         if not isinstance(self.num_threads, int) or self.num_threads < 1:
             raise InputError(f"num_threads is {self.num_threads!r}. Give a whole number of 1 or more.")
+        if not (is_amount(self.patience) or self.patience == math.inf):
+            raise InputError(f"patience is {self.patience!r}. Give a number of seconds, 0 or more.")
 
     @property
     def is_capped(self) -> bool:
@@ -83,6 +91,7 @@ class Oracle:
         self.unanswerable: Counter[str] = Counter()
         self.exhausted = False
         self._metric = Metric(metric)
+        self._escort = Escort(GatingAdapter, lambda: GatingAdapter(gate))
         self._started = time.monotonic()
 
     @classmethod
@@ -96,16 +105,20 @@ class Oracle:
             oracle = cls(metric, access, gate)
             oracle.expected_checks = expected_checks
             try:
-                with gate.guarding(), progress_bar(title, oracle, shown=access.progress):
+                with gate.guarding(), without_repeats(), progress_bar(title, oracle, shown=access.progress):
                     yield oracle
             except Halt:
                 oracle.exhausted = True
             finally:
                 gate.stop()
         if gate.error:
-            raise gate.error
-        if oracle.exhausted and gate.last_failure and not gate.asked.calls:
-            raise gate.last_failure  # the cap went on retries alone: the server is the cause
+            raise gate.error from None
+        if oracle.exhausted and not gate.asked.calls:
+            if gate.courier.last_failure:
+                raise gate.courier.last_failure from None  # the cap went on retries alone: the server is the cause
+            if gate.budget.bounds_tokens and not gate.sent.calls and (worst := gate.courier.last_bound).calls:
+                size = f"{worst.tokens:,} tokens and {dollars(worst.usd)}"
+                logger.warning("Nothing was sent: one request may take %s. Raise the cap, or lower max_tokens.", size)
 
     @property
     def seconds(self) -> float:
@@ -123,7 +136,7 @@ class Oracle:
         for predictor in base.predictors():
             predictor.demos = []
         shortcut = Shortcut.of(base, dspy.settings.lm, current_adapter(), self.gate.budget.bounds_tokens)
-        return Variant(base, demos, shortcut)
+        return Variant(base, demos, shortcut, self._escort)
 
     def run(self, checks: Sequence[Check], record: Callable[[int, Outcome], None], *, traced: bool = False) -> None:
         """Run checks concurrently, in the order given, and `record` each by its index.
@@ -177,7 +190,7 @@ class Oracle:
                 if reply.verdict
                 else Outcome(0.0, check.variant.shortcut.parse(reply.response))
             )
-        except AdapterParseError:
+        except (AdapterParseError, ValueError):
             return Outcome(0.0, None, UNPARSABLE)
 
     def _predict(self, check: Check, receipt: Receipt, traced: bool) -> Outcome:
@@ -199,7 +212,8 @@ class Oracle:
 
     def _score(self, check: Check, outcome: Outcome, receipt: Receipt, traced: bool) -> Outcome:
         try:
-            with dspy.context(shotsmith_receipt=receipt, trace=[]):
+            callbacks = [*dspy.settings.callbacks, self._escort]  # a judge may bring its own adapter
+            with dspy.context(shotsmith_receipt=receipt, trace=[], callbacks=callbacks):
                 trace = [step for *_, step in outcome.steps] if traced else None
                 result = self._metric(check.row.example, outcome.prediction, trace)
         except Exception as error:
@@ -221,7 +235,7 @@ def _unanswerable(error: Exception, culprit: str, row: Row) -> Outcome:
             return Outcome(0.0, None, reason)
     if isinstance(error, ShotsmithError):
         raise error
-    raise InputError(
-        f"The {culprit} raised {type(error).__name__} on {row.name}: {error}. "
-        "Mend it and run again: every reply so far is in the cache."
-    ) from error
+    said = f"The {culprit} raised {type(error).__name__} on {row.name}: {faults.without_secrets(str(error), {})}. "
+    if isinstance(error, LMError):  # the server's own words, which may echo a key, stay out of the traceback
+        raise ModelError(said + "Check its model. Only calls made by DSPy modules are retried and counted.") from None
+    raise InputError(said + "Mend it and run again: every reply so far is in the cache.") from error

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import dspy
+from dspy._vendor.lm15.types import EFFORT_THINKING_BUDGETS
 from dspy.clients.backend_selection import resolve
 from dspy.clients.costs import estimate_cost
 from dspy.clients.model_metadata import model_info, rate
@@ -28,7 +29,6 @@ class Tariff:
 
     def __init__(self, lm: dspy.BaseLM, stated: Mapping[str, tuple[float, float]]) -> None:
         self.model = lm.model
-        self.max_tokens = REASONING_MAX_TOKENS if lm.supports_reasoning else DEFAULT_MAX_TOKENS
         self._listed_as: tuple[str, str] | None = None
         self._entry: Mapping[str, Any]
         if lm.model in stated:
@@ -45,6 +45,8 @@ class Tariff:
                 self._entry = getattr(sys.modules.get("litellm"), "model_cost", {}).get(lm.model, {})
         self.known = all(rate(self._entry, name) is not None for name in _RATES)
         self._input, self._output = (rate(self._entry, name) or 0.0 for name in _RATES)
+        wanted = REASONING_MAX_TOKENS if lm.supports_reasoning else DEFAULT_MAX_TOKENS
+        self.max_tokens = min(wanted, self._entry.get("max_output_tokens") or wanted)
 
     @property
     def context_length(self) -> int | None:
@@ -71,10 +73,11 @@ class Tariff:
         )
         config = request.config
         output_tokens = config.max_tokens or self.max_tokens
-        if not (config.cache or config.service_tier or input_tokens > _LONG_CONTEXT):
-            return self.plain(input_tokens, output_tokens)
-        usd = input_tokens * self._dearest(_RATES[0], "cache_creation_input_token_cost")
-        usd += output_tokens * self._dearest(_RATES[1], "output_cost_per_reasoning_token")
+        if config.reasoning and "claude" in self.model:  # DSPy adds the thinking budget to Claude's max_tokens
+            output_tokens += config.reasoning.thinking_budget or EFFORT_THINKING_BUDGETS.get(config.reasoning.effort, 0)
+        special = bool(config.cache or config.service_tier or input_tokens > _LONG_CONTEXT)
+        usd = input_tokens * self._dearest((_RATES[0], "cache_creation_input_token_cost"), special)
+        usd += output_tokens * self._dearest((_RATES[1], "output_cost_per_reasoning_token"), special)
         return Cost(1, input_tokens + output_tokens, usd)
 
     def actual(self, request: Request, response: Response) -> Cost | None:
@@ -90,8 +93,10 @@ class Tariff:
         usd, _ = estimate_cost(response, provider=provider, requested_model=model, request=request)
         return Cost(1, cost.tokens, usd or cost.usd)
 
-    def _dearest(self, *prefixes: str) -> float:
-        return max((rate(self._entry, name) or 0.0 for name in self._entry if name.startswith(prefixes)), default=0.0)
+    def _dearest(self, names: tuple[str, ...], special: bool) -> float:
+        """The highest of these rates, and if `special` of their forms for tiers, long prompts and long retention."""
+        listed = [name for name in self._entry if name.startswith(names)] if special else names
+        return max((rate(self._entry, name) or 0.0 for name in listed), default=0.0)
 
 
 def _route(lm: dspy.BaseLM) -> tuple[str, str]:

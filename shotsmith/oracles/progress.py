@@ -1,6 +1,7 @@
-"""The progress bar, with calls, cache hits and dollars."""
+"""What a run shows: a progress bar with calls, cache hits and dollars, and each of the clients' warnings once."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -40,3 +41,18 @@ def progress_bar(title: str, oracle: Any, *, shown: bool) -> Iterator[None]:
         oracle.expected_checks = oracle.checks or None
     if not console.is_terminal:
         console.line()
+
+
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """DSPy warns for every reply that reaches max_tokens, which in a search can be thousands."""
+    first: dict[str, logging.LogRecord] = {}
+
+    def is_new(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING or first.setdefault(record.getMessage(), record) is record
+
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("dspy.clients.lm", "LiteLLM")):
+            logger.addFilter(is_new)
+            stack.callback(logger.removeFilter, is_new)
+        yield

@@ -10,6 +10,8 @@ from dspy.lm15 import Response
 
 from shotsmith.oracles.cache import digest
 from shotsmith.oracles.endpoint import identity
+from shotsmith.oracles.escort import wrappers
+from shotsmith.oracles.gated_lm import GatingAdapter
 from shotsmith.programs.plain_adapter import PlainAdapter
 from shotsmith.programs.structure import sole_predictor
 
@@ -21,11 +23,11 @@ class Shortcut:
     """Names a check by the state that its prompt follows from. The cache maps that name to the request's key."""
 
     def __init__(self, predictor: dspy.Predict, lm: dspy.BaseLM, adapter: dspy.Adapter, bounded: bool) -> None:
-        self._adapter, self._signature = adapter, predictor.signature
-        self._asked_signature = adapter._call_preprocess(lm, dict(predictor.config), predictor.signature, {})
+        self._adapter, self._signature, config = adapter, predictor.signature, predictor.config
+        self._asked_signature = adapter._call_preprocess(lm, dict(config), predictor.signature, {})
         self.state = digest(
             [dspy.__version__, _source_of(type(adapter)), repr(vars(adapter)), bounded],
-            [identity(lm), repr(generation_options(lm, predictor.config)), getattr(lm, "use_developer_role", False)],
+            [identity(lm, config), repr(generation_options(lm, config)), getattr(lm, "use_developer_role", False)],
             [lm.supports_response_schema, sorted(lm.supported_params), list(self._asked_signature.fields)],
             [predictor.signature.instructions, repr(predictor.signature.fields)],
         )
@@ -41,7 +43,7 @@ class Shortcut:
         if (
             not all(kind in _PLAIN_TYPES or get_origin(kind) is Literal for kind in types)
             or {"n", "num_generations", "rollout_id"} & {*predictor.config, *lm.kwargs}
-            or {"api_base", "base_url"} & set(predictor.config)
+            or not all(isinstance(wrapper, GatingAdapter) for wrapper in wrappers())
             or lm.supports_decision_requests
         ):
             return None

@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from shotsmith.oracles.budget import POLL_SECONDS
+
 _OUTAGE_STREAK = 4  # this many failures with no success between them is an outage, not bad luck
 _RECOVERY = 0.2  # places regained for each success
-_LONGEST_PAUSE = 5.0
+_FIRST_PAUSE, _GROWTH, _LONGEST_PAUSE = 0.02, 1.1, 5.0  # 40 failures in a row take about 10 s, and 60 a minute
 
 
 class Throttle:
@@ -32,7 +34,7 @@ class Throttle:
                 pause = self._resume_at - time.monotonic()
                 if pause <= 0 and self._busy < (1 if self._streak >= _OUTAGE_STREAK else int(self._places)):
                     break
-                self._changed.wait(min(pause, 0.5) if pause > 0 else 0.5)
+                self._changed.wait(min(pause, POLL_SECONDS) if pause > 0 else POLL_SECONDS)
             self._busy += 1
         try:
             yield
@@ -56,16 +58,12 @@ class Throttle:
             if overloaded and sent_at > self._last_cut:
                 self._places, self._last_cut = max(1.0, self._places / 2), now
             if self._streak >= _OUTAGE_STREAK:
-                pause = self._pause(0.02 * 1.1 ** min(self._streak, 100))
-                self._resume_at = max(self._resume_at, now + (retry_after or pause))
+                self._resume_at = max(self._resume_at, now + (retry_after or self.back_off(self._streak)))
 
     def seconds_failing(self) -> float:
         """How long the endpoint has gone with failures alone."""
         return time.monotonic() - self._failing_since if self._streak else 0.0
 
-    def back_off(self, attempts: int) -> float:
-        """How long one request waits after failing `attempts` times."""
-        return self._pause(0.03 * 1.3 ** min(attempts, 15))
-
-    def _pause(self, seconds: float) -> float:
-        return min(seconds, _LONGEST_PAUSE) * self._jitter.uniform(0.5, 1.5)
+    def back_off(self, failures: int) -> float:
+        """How long to wait after that many failures in a row."""
+        return min(_FIRST_PAUSE * _GROWTH ** min(failures, 100), _LONGEST_PAUSE) * self._jitter.uniform(0.5, 1.5)

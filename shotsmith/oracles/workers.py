@@ -16,9 +16,10 @@ def run_all(work: Callable[[int], None], count: int, *, threads: int, seconds: f
     """
     indexes = iter(range(count))
     errors: dict[int, BaseException] = {}
+    over = threading.Event()
 
     def drain() -> None:
-        while not errors and (index := next(indexes, None)) is not None:
+        while not (errors or over.is_set()) and (index := next(indexes, None)) is not None:
             try:
                 work(index)
             except BaseException as error:
@@ -33,9 +34,8 @@ def run_all(work: Callable[[int], None], count: int, *, threads: int, seconds: f
         for worker in workers:
             worker.start()
         for worker in workers:
-            worker.join(None if seconds == math.inf else max(0.0, deadline - time.monotonic()))
-    except BaseException as interruption:
-        errors[-1] = interruption
-        raise
+            worker.join(None if seconds == math.inf else min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+    finally:
+        over.set()
     if errors:
         raise min(errors.copy().items(), key=lambda entry: (not isinstance(entry[1], Exception), entry[0]))[1]
