@@ -4,7 +4,7 @@
     python scripts/local_speed.py --data-dir DATA --task gsm8k --model HuggingFaceTB/SmolLM2-1.7B-Instruct \
         --sets 1 --k 4 --items 24
 
-Loading and one warm-up check are left out of both timings. Run it on an idle machine.
+Loading is left out of both timings. Run it on an idle machine.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def time_local(
     task: Task, programs: dict[str, dspy.Module], rows: list[dspy.Example], model: str, threads: int
 ) -> float:
     lm = shotsmith.LocalLM(model, max_tokens=task.max_tokens)
-    lm("Hello", max_tokens=1)
+    lm.load()
     with tempfile.TemporaryDirectory() as cache, dspy.context(adapter=shotsmith.PlainAdapter()):
         start = time.perf_counter()
         scores = shotsmith.compare(
