@@ -30,7 +30,10 @@ def encode(texts: Sequence[str], embedder: Embedder) -> np.ndarray:
             vectors = _load(embedder).encode(list(texts), batch_size=64, show_progress_bar=False)
     else:
         vectors = embedder(list(texts))
-    vectors = np.asarray(vectors, dtype=np.float32)
+    try:
+        vectors = np.asarray(vectors, dtype=np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The embedder's result is not vectors of one length ({error}). Give one a text.") from None
     if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
         raise InputError(
             f"The embedder gave shape {vectors.shape} for {len(texts)} texts. Give one finite vector each."

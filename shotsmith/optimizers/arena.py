@@ -2,21 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shotsmith.errors import InputError
-from shotsmith.optimizers.candidates import ATTEMPTS_PER_TRACE, Candidate, Teacher, assemble
+from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, Teacher, assemble
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.search.checks import Demos, Results, Trial
+from shotsmith.optimizers.search.subsets import grow
 from shotsmith.oracles.budget import Budget, Cost
-from shotsmith.oracles.checks import Check, Outcome, Row, Variant
+from shotsmith.oracles.checks import Check, Outcome, Row
 from shotsmith.oracles.oracle import Oracle
-from shotsmith.programs.content import normalised
+from shotsmith.programs.content import content_key, normalised
 from shotsmith.programs.labels import label_text
-from shotsmith.programs.probabilities import label_logprobs
 
 NO_DEMOS: Demos = ()
 CURRENT: Demos = (2**31,)
@@ -29,59 +30,73 @@ class _Result(NamedTuple):
     score: float
     margin: float
     answer: int
-    answered: bool
+    passed: bool
 
 
 class Arena:
-    """Holds the candidates and items behind a search's ids, and every result so far. Calling it runs trials."""
+    """Holds the candidates and items behind a search's ids, and every result so far. Calling it runs trials.
 
-    def __init__(self, job: Job, oracle: Oracle, *, pass_mark: float, max_demo_tokens: int | None) -> None:
-        self.job, self.oracle, self.pass_mark = job, oracle, pass_mark
-        self.max_length = max_demo_tokens or math.inf
+    Item ids number the validation rows and then the pool's, which only FEEDER asks.
+    """
+
+    def __init__(self, job: Job, oracle: Oracle) -> None:
+        self.job, self.oracle = job, oracle
         self.candidates: list[Candidate] = []
-        self.items: list[Row] = list(job.items)
-        self.student = oracle.admit(job.student)
-        self.teacher = Teacher(job, oracle, pass_mark)
-        self.baselines = {"no demos": NO_DEMOS}
-        if any(self.student.demos[name] for name in job.signatures):
-            self.baselines["the current demos"] = CURRENT
-        self.other_baselines: dict[str, dict[int, float]] = {}
-        """Scores by item of yardsticks that are no one set."""
-        self.settled = False
-        self.planned_for_budget = False
-        self.checks_left: Callable[[], float] = lambda: math.inf
-        """Set by a search that has planned for a number of checks, so that the closing ones stay within it."""
-        self.details: dict[str, object] = {}
-        self.retrieval_order: list[int] = []
-        self.mine: Any = None
-        """FEEDER's state, in its runs."""
+        self.teacher = Teacher(job, oracle)
+        self.baselines = {"no demos": NO_DEMOS} | ({"the current demos": CURRENT} if job.has_demos else {})
+        self._student = oracle.admit(job.student)
+        self._items = job.items + job.pool
+        self._max_length = job.settings.max_length
         self._results: dict[Demos, dict[int, _Result]] = defaultdict(dict)
         self._last_batch = (Cost(), 0)
 
     def stock(self, k: int, *, most: int, most_traced: int, given: Sequence[Candidate] = ()) -> None:
-        """Make up to `most` candidates from the pool, or `most_traced` where the teacher must complete them."""
-        fitting = (c for row in self.job.pool if (c := Candidate.from_row(row, self.job)).tokens <= self.max_length)
-        rows = [candidate for candidate, _ in zip(fitting, range(max(most, k)), strict=False)]
+        """After those `given`, make up to `most` candidates from the pool, or `most_traced` if they need a teacher."""
+        asked = {content_key(candidate.values, self._items[0].inputs) for candidate in given}
+        fresh = (Candidate.from_row(row, self.job) for row in self.job.pool if row.key not in asked)
+        rows = list(islice((candidate for candidate in fresh if candidate.tokens <= self._max_length), max(most, k)))
         self.require_room([*given, *rows], k)
         wanted = min(len(rows), max(most_traced, k))
         try:
             if not all(candidate.complete for candidate in rows):
-                attempts = min(ATTEMPTS_PER_TRACE * wanted, max(k, self.affordable(1) / 3))
-                self.teacher.gather(rows, wanted, attempts)
+                share = max(k, self.affordable() / 3)
+                self.teacher.gather(rows, wanted, min(ATTEMPTS_PER_TRACE * wanted, share))
+                self.teacher.gather(rows, k, min(ATTEMPTS_PER_DEMO * k, share))
         finally:  # so that a run cut here still has candidates to return
             complete = [candidate for candidate in rows if candidate.complete]
-            partial = sorted((c for c in rows if not c.complete), key=lambda candidate: candidate.tokens)
+            partial = sorted((c for c in rows if not c.complete), key=lambda c: (-len(c.demos), c.tokens))
             self.candidates = [*given, *complete]
             while partial and not self.has_room(self.candidates, k):
                 self.candidates.append(partial.pop(0))
         self.require_room(self.candidates, k)
 
+    def stock_whole_pool(self) -> None:
+        """Make every row of the pool a candidate, under its own id. Completing them is left to the caller."""
+        self.candidates = [Candidate.from_row(row, self.job) for row in self.job.pool]
+
+    def keep_short(self, k: int) -> None:
+        """Keep only candidates of which any `k` fit together. Call it before the first trial: it renumbers them."""
+        short = [candidate for candidate in self.candidates if candidate.tokens * k <= self._max_length]
+        self.require_room(short, k)
+        self.candidates = short
+
+    def random_set(self, k: int, rng: np.random.Generator, among: Sequence[int] | None = None) -> Demos:
+        """`k` random candidates, or as many as fit."""
+        ids = np.arange(len(self.candidates)) if among is None else np.array(among)
+        lengths = self.lengths[ids]
+        size = int((np.sort(lengths)[:k].cumsum() <= self._max_length).sum())
+        chosen = grow(len(ids), size, lambda _, allowed: rng.choice(allowed), lengths, self._max_length)
+        return tuple(ids[list(chosen)].tolist())
+
     def require_room(self, candidates: Sequence[Candidate], k: int) -> None:
-        if not self.has_room(candidates, k):
-            raise InputError(f"No {k} of these rows fit in max_demo_tokens={self.max_length}. Raise it, or lower k.")
+        if self.has_room(candidates, k):
+            return
+        if self._max_length == math.inf:
+            raise InputError(f"k={k} is larger than the pool of {len(candidates)} demos. Lower k, or add rows.")
+        raise InputError(f"No {k} of these demos fit in max_demo_tokens={self._max_length}. Raise it, or lower k.")
 
     def has_room(self, candidates: Sequence[Candidate], k: int) -> bool:
-        return len(candidates) >= k and sum(sorted(c.tokens for c in candidates)[:k]) <= self.max_length
+        return len(candidates) >= k and sum(sorted(c.tokens for c in candidates)[:k]) <= self._max_length
 
     @property
     def lengths(self) -> np.ndarray:
@@ -93,20 +108,17 @@ class Arena:
 
     @property
     def item_labels(self) -> np.ndarray | None:
-        return self._labels([row.example for row in self.items])
+        return self._labels([row.example for row in self.job.items])
 
-    def _labels(self, records: list[object]) -> np.ndarray | None:
+    def _labels(self, records: list[Any]) -> np.ndarray | None:
         ids = np.array([self.job.label_id(record) for record in records], dtype=int)
         # A record with no known label is a class of its own, not a wrap-around index.
         return np.where(ids < 0, len(self.job.labels), ids) if self.job.label_field else None
 
-    def demos(self, ids: Demos) -> dict[str, list[dict[str, object]]]:
+    def demos(self, ids: Demos) -> dict[str, list[dict[str, Any]]]:
         if ids == CURRENT:
-            return {name: [dict(demo.items()) for demo in self.student.demos[name]] for name in self.job.signatures}
+            return {name: [dict(demo.items()) for demo in self._student.demos[name]] for name in self.job.signatures}
         return assemble((self.candidates[index] for index in ids), self.job)
-
-    def variant(self, ids: Demos) -> Variant:
-        return self.student.using(self.demos(ids))
 
     def __call__(self, trials: Sequence[Trial]) -> Results:
         trials = [(tuple(map(int, demos)), int(item)) for demos, item in trials]
@@ -115,35 +127,34 @@ class Arena:
             if item not in self._results[demos]:
                 wanted[demos][item] = None
         new = [(demos, item) for demos, items in wanted.items() for item in items]
-        variants = {demos: self.variant(demos) for demos in wanted}
+        variants = {demos: self._student.using(self.demos(demos)) for demos in wanted}
 
         def record(index: int, outcome: Outcome) -> None:
             demos, item = new[index]
-            self._results[demos][item] = self._read(outcome, self.items[item])
+            self._results[demos][item] = self._read(outcome, self._items[item])
 
         if new:
             before = self.oracle.gate.asked
-            self.oracle.run([Check(variants[demos], self.items[item]) for demos, item in new], record)
+            self.oracle.run([Check(variants[demos], self._items[item]) for demos, item in new], record)
             self._last_batch = (self.oracle.gate.asked + before * -1, len(new))
         found = [self._results[demos][item] for demos, item in trials]
-        return Results(*(np.array([r[field] for r in found], dtype=t) for field, t in enumerate((float, float, int))))
+        return Results(
+            scores=np.array([result.score for result in found], dtype=float),
+            margins=np.array([result.margin for result in found], dtype=float),
+            answers=np.array([result.answer for result in found], dtype=int),
+        )
 
-    def passes(self, trials: Sequence[Trial]) -> np.ndarray:
-        scores = self(trials).scores
-        answered = np.array([self._results[tuple(demos)][item].answered for demos, item in trials], dtype=bool)
-        return (scores >= self.pass_mark) & answered
+    def passed(self, trials: Sequence[Trial]) -> np.ndarray:
+        """Whether each trial has been made and reached the metric's threshold."""
+        found = (self._results[tuple(demos)].get(item) for demos, item in trials)
+        return np.array([bool(result and result.passed) for result in found], dtype=bool)
 
     def _read(self, outcome: Outcome, row: Row) -> _Result:
         job, margin = self.job, math.nan
-        answer = job.label_id(outcome.prediction)
-        if (
-            answer >= 0
-            and job.label_field
-            and (logprobs := label_logprobs(outcome.prediction, job.label_field, job.labels))
-        ):
+        if logprobs := job.label_logprobs(outcome.prediction):
             gold = logprobs.pop(normalised(label_text(row.example.get(job.label_field))), math.nan)
             margin = gold - max(logprobs.values(), default=math.nan)
-        return _Result(outcome.score, margin, answer, not outcome.unanswerable)
+        return _Result(outcome.score, margin, job.label_id(outcome.prediction), job.passes(outcome))
 
     def scores(self, demos: Demos) -> dict[int, float]:
         """What these demos have scored so far, by validation item."""

@@ -1,13 +1,15 @@
 """The methods that the benchmark measures our optimizers against."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from shotsmith.optimizers.arena import Arena
-from shotsmith.optimizers.base import Optimizer, Plan
+from shotsmith.optimizers.base import Optimizer
+from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.search import subsets
 from shotsmith.optimizers.search.checks import Demos
 from shotsmith.optimizers.search.halving import halving
@@ -15,69 +17,95 @@ from shotsmith.optimizers.search.mutation import mutation
 
 _POOL_SIZE = 2000
 
+Choose = Callable[[Arena, np.random.Generator], Iterator[list[Demos]]]
+
+
+class _BaselineRun(Run):
+    """Spends nothing on checking its result, and retrieves from all the rows."""
+
+    def __init__(self, arena: Arena, k: int, traces: int, choose: Choose) -> None:
+        super().__init__(arena, k)
+        self._traces, self._choose = traces, choose
+
+    def search(self) -> None:
+        most = len(self.job.pool) if self.settings.retriever else _POOL_SIZE
+        self.arena.stock(self.k, most=most, most_traced=self._traces)
+        for ranking in self._choose(self.arena, self.rng):
+            self.ranking = ranking
+
+    def check_baselines(self) -> None:
+        pass
+
+    def baseline_scores(self) -> dict[str, dict[int, float]]:
+        return {}
+
+    def pool(self) -> list[int]:
+        return list(range(len(self.arena.candidates)))
+
 
 class _Baseline(Optimizer):
-    """Spends nothing on checking its result."""
-
-    checks_baselines = False
     validation_size = 0
 
     def _traces(self) -> int:
-        return self._size
-
-    def _plan(self, job: Job) -> Plan:
-        return self._bootstrap_plan(job, self._traces())
-
-    def _search(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
-        arena.stock(self._size, most=len(arena.job.pool) if self.retriever else _POOL_SIZE, most_traced=self._traces())
-        yield from self._choose(arena, rng)
+        """How many rows are bootstrapped, where they must be."""
+        raise NotImplementedError
 
     def _choose(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
         raise NotImplementedError
+
+    def _start(self, arena: Arena) -> Run:
+        return _BaselineRun(arena, self.k, self._traces(), self._choose)
+
+    def _plan(self, job: Job) -> Plan:
+        return bootstrap_plan(job, self._traces())
+
+    def _baseline_checks(self, job: Job) -> int:
+        return 0
+
+    def _retrieval_rows(self, job: Job) -> int:
+        return len(job.pool)
 
 
 class RandomSet(_Baseline):
     """One random set. With a `retriever`, it retrieves from all the rows: "similar" is KNN and "diverse" is MMR."""
 
     def _traces(self) -> int:
-        return 20 * self._size if self.retriever else self._size
+        return 20 * self.k if self.settings.retriever else self.k
 
     def _choose(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
-        yield [self._random_set(arena, rng)]
-
-    def _retrieval_pool(self, arena: Arena, ranking: list[Demos]) -> list[int]:
-        return list(range(len(arena.candidates)))
-
-    def _retrieval_rows(self, job: Job) -> int:
-        return len(job.pool)
+        yield [arena.random_set(self.k, rng)]
 
 
 class EmbeddingSubset(_Baseline):
-    """A set chosen from embeddings alone, by "facility-location", "graph-cut" or "auto-cot"."""
+    """A set chosen from embeddings alone."""
 
-    def __init__(self, metric: Callable[..., Any], *, rule: str, **shared: Any) -> None:
+    def __init__(
+        self, metric: Callable[..., Any], *, rule: Literal["facility-location", "graph-cut", "auto-cot"], **shared: Any
+    ) -> None:
         super().__init__(metric, **shared)
         self.rule = rule
 
     def _traces(self) -> int:
-        return 8 * self._size
+        return 8 * self.k
 
     def _choose(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
-        vectors = self._embed([candidate.row for candidate in arena.candidates])
-        bounds: dict[str, Any] = {"lengths": arena.lengths, "max_length": arena.max_length}
+        vectors = self.settings.embed([candidate.row for candidate in arena.candidates])
+        bounds: dict[str, Any] = {"lengths": arena.lengths, "max_length": self.settings.max_length}
         if self.rule == "auto-cot":
-            yield [subsets.auto_cot(vectors, self._size, rng, **bounds)]
+            yield [subsets.auto_cot(vectors, self.k, rng, **bounds)]
         else:
             choose = {"facility-location": subsets.facility_location, "graph-cut": subsets.graph_cut}[self.rule]
-            yield [choose(vectors, self._size, **bounds)]
+            yield [choose(vectors, self.k, **bounds)]
 
 
 class PlainSearch(_Baseline):
-    """Plain successive "halving" over random sets, or plain "mutation" of the best set, in `checks` checks."""
+    """Plain successive halving over random sets, or plain mutation of the best set, in `checks` checks."""
 
     validation_size = 1000
 
-    def __init__(self, metric: Callable[..., Any], *, rule: str, checks: int, **shared: Any) -> None:
+    def __init__(
+        self, metric: Callable[..., Any], *, rule: Literal["halving", "mutation"], checks: int, **shared: Any
+    ) -> None:
         super().__init__(metric, **shared)
         self.rule, self.checks = rule, checks
 
@@ -88,10 +116,7 @@ class PlainSearch(_Baseline):
         return Plan(self.checks, self.checks)
 
     def _choose(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
-        # These searches know nothing of lengths, so they get only demos of which any k fit.
-        short = [candidate for candidate in arena.candidates if candidate.tokens * self._size <= arena.max_length]
-        arena.require_room(short, self._size)
-        arena.candidates = short
+        arena.keep_short(self.k)  # these searches know nothing of lengths
         search = {"halving": halving, "mutation": mutation}[self.rule]
-        checks = max(1, self.checks - arena.oracle.checks)
-        yield from search(arena, pool=len(short), items=len(arena.items), k=self._size, checks=checks, rng=rng)
+        pool, items, checks = len(arena.candidates), len(arena.job.items), max(1, self.checks - arena.oracle.checks)
+        yield from search(arena, pool=pool, items=items, k=self.k, checks=checks, rng=rng)

@@ -13,6 +13,8 @@ from shotsmith.programs.content import demo_tokens
 
 ATTEMPTS_PER_TRACE = 3
 """Bootstrapping gives up after trying this many rows for each one wanted."""
+ATTEMPTS_PER_DEMO = 9
+"""While there are too few traces for even one set, it goes on to this many for each demo of a set."""
 
 
 @dataclass
@@ -54,38 +56,49 @@ def assemble(candidates: Iterable[Candidate], job: Job) -> dict[str, list[dict[s
 class Teacher:
     """Completes candidates from correct runs, through the oracle. It tries each row once."""
 
-    def __init__(self, job: Job, oracle: Oracle, pass_mark: float) -> None:
-        self._job, self._oracle, self._pass_mark = job, oracle, pass_mark
+    def __init__(self, job: Job, oracle: Oracle) -> None:
+        self._job, self._oracle = job, oracle
         self._variant = oracle.admit(job.teacher or job.student, own_models=job.teacher is not None)
-        self.tried: set[str] = set()
-        self.succeeded = 0
+        self._tried: set[str] = set()
+        self._succeeded = 0
+
+    @property
+    def attempts(self) -> int:
+        return len(self._tried)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """For the report."""
+        return {"bootstrapped": {"right": self._succeeded, "of": self.attempts}} if self._tried else {}
 
     def complete(self, candidates: Sequence[Candidate]) -> None:
         pending = {
-            c.row.key: (c, c.row) for c in candidates if c.row and not c.complete and c.row.key not in self.tried
+            c.row.key: (c, c.row) for c in candidates if c.row and not c.complete and c.row.key not in self._tried
         }
-        self.tried.update(pending)
         waiting = list(pending.values())
         checks = [Check(self._variant, row) for _, row in waiting]
-        self._oracle.run(checks, lambda index, outcome: self._learn(waiting[index][0], outcome), traced=True)
+        self._oracle.run(checks, lambda index, outcome: self._learn(*waiting[index], outcome), traced=True)
 
     def gather(self, candidates: Sequence[Candidate], wanted: int, attempts: float) -> None:
-        """Complete candidates, from the first on, until `wanted` are complete or `attempts` are spent."""
-        pending = [candidate for candidate in candidates if not candidate.complete][: int(attempts)]
+        """Complete candidates, from the first on, until `wanted` are complete or `attempts` have been made in all."""
+        pending = [c for c in candidates if c.row and not c.complete and c.row.key not in self._tried]
+        del pending[max(0, int(attempts) - self.attempts) :]
         while pending and (lacking := wanted - sum(candidate.complete for candidate in candidates)) > 0:
-            size = math.ceil(lacking * (len(self.tried) + 1) / (self.succeeded + 1))
+            size = math.ceil(lacking * (self.attempts + 1) / (self._succeeded + 1))
             self.complete(pending[:size])
             pending = pending[size:]
 
-    def _learn(self, candidate: Candidate, outcome: Outcome) -> None:
-        if outcome.unanswerable or outcome.score < self._pass_mark:
+    def _learn(self, candidate: Candidate, row: Row, outcome: Outcome) -> None:
+        self._tried.add(row.key)
+        if not self._job.passes(outcome):
             return
         # Where a predictor ran several times, its last call is the one that led to the answer.
-        for name, (_, inputs, outputs) in dict(outcome.steps).items():
+        for taught_by, (_, inputs, outputs) in dict(outcome.steps).items():
+            name = self._job.pupils.get(taught_by, taught_by)
             signature = self._job.signatures.get(name)
             if signature and not candidate.demos.get(name, {}).keys() >= signature.fields.keys():
                 values = {**inputs, **outputs}
                 candidate.demos[name] = {key: values[key] for key in signature.fields if values.get(key) is not None}
         candidate.complete = True
         vars(candidate).pop("tokens", None)
-        self.succeeded += 1
+        self._succeeded += 1

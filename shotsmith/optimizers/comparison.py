@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dspy
+import numpy as np
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.forecast import refuse_if_uncapped
@@ -20,8 +21,8 @@ from shotsmith.oracles.oracle import Access, Oracle
 from shotsmith.programs.content import demo_tokens
 from shotsmith.storage import PathLike
 
-_BLOCK = 64  # rows that every program answers before any goes on, so that a run cut short is still paired
-_WAVE = 16  # blocks handed to the oracle at a time, to bound memory
+_BLOCK = 64  # the most rows that one program answers in turn: they share a prompt's prefix
+_WAVE = 1024  # rows handed to the oracle at a time, to bound memory
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Comparison(Spending):
         return iter(self.programs)
 
     def gain(self, name: str, over: str) -> Interval:
+        """The paired gain of any program over any other."""
         return paired_interval(self[name].scores, self[over].scores)
 
     def to_dict(self) -> dict[str, Any]:
@@ -114,31 +116,41 @@ def run_comparison(
     comparison = Comparison()
     rows = _read(programs, testset, metric, access, comparison.notes)
     total = len(rows) * len(programs)
-    refuse_if_uncapped(access, next(iter(programs.values())), total, lambda: _cost(programs, rows, metric, access))
+    refuse_if_uncapped(access, programs.values(), total, lambda: _cost(programs, rows, metric, access))
     scores: dict[str, dict[int, float]] = {name: {} for name in programs}
     with Oracle.open(metric, access, "Scoring", total) as oracle:
         variants = {name: oracle.admit(program) for name, program in programs.items()}
-        block = int(max(1, min(_BLOCK, oracle.gate.budget.limits.get("calls", math.inf) / len(programs) / 4)))
-        for start in range(0, len(rows), _BLOCK * _WAVE):
-            wave = range(start, min(len(rows), start + _BLOCK * _WAVE))
-            order = [
-                (name, row) for at in range(0, len(wave), block) for name in programs for row in wave[at : at + block]
-            ]
+        for wave in _schedule(list(programs), len(rows)):
 
-            def record(index: int, outcome: Outcome, order: list[tuple[str, int]] = order) -> None:
-                name, row = order[index]
+            def record(index: int, outcome: Outcome, wave: list[tuple[str, int]] = wave) -> None:
+                name, row = wave[index]
                 scores[name][row] = outcome.score
 
-            oracle.run([Check(variants[name], rows[row]) for name, row in order], record)
+            oracle.run([Check(variants[name], rows[row]) for name, row in wave], record)
     comparison.account_for(oracle)
     shared = sorted(set.intersection(*map(set, scores.values())))
     comparison.rows = len(shared)
+    if 0 < len(shared) < len(rows):
+        comparison.notes.append(f"The scores are for a random {len(shared):,} of the {len(rows):,} rows.")
     for name in programs if shared else ():
         own = [scores[name][row] for row in shared]
         first = next(iter(comparison.programs.values()), None)
         gain = paired_interval(own, first.scores) if first else None
         comparison.programs[name] = Score(*mean_interval(own), gain, own)
     return comparison
+
+
+def _schedule(names: list[str], rows: int) -> Iterator[list[tuple[str, int]]]:
+    """Waves of (program, row), such that a run cut anywhere has scored a random sample of rows with every program."""
+    order = np.random.default_rng(0).permutation(rows).tolist()
+    done = 0
+    while done < rows:
+        wave, end = [], min(rows, done + _WAVE)
+        while done < end:
+            block = order[done : done + min(_BLOCK, 1 + done // 4)]  # a cut wastes at most a block
+            wave += [(name, row) for name in names for row in block]
+            done += len(block)
+        yield wave
 
 
 def estimate_comparison(
@@ -155,6 +167,8 @@ def _read(programs: Any, testset: Any, metric: Callable[..., Any], access: Acces
         access.models_of(program)
     first = next(iter(programs.values()))
     rows = read_rows(testset, "testset", first, notes)
+    for program in list(programs.values())[1:]:
+        read_rows([rows[0].example], "testset", program, [])
     check_metric_can_read(rows, first, metric, access)
     return rows
 

@@ -1,15 +1,16 @@
 """EXPLORA as a DSPy optimizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from shotsmith.optimizers.arena import Arena
-from shotsmith.optimizers.base import Optimizer, Plan, require_whole
+from shotsmith.optimizers.base import Optimizer
+from shotsmith.optimizers.coverage import covering
+from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
-from shotsmith.optimizers.search.checks import Demos
+from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.search.explora import draw_candidates, explora
+from shotsmith.optimizers.settings import require_whole, require_whole_or_none
 
 _TRACES_PER_DEMO = 12
 
@@ -42,8 +43,8 @@ class Explora(Optimizer):
     ) -> None:
         super().__init__(metric, **shared)
         require_whole(1, validation_size=validation_size, candidates=candidates, top=top, pool_size=pool_size)
-        require_whole(0, others=others, rounds=rounds, checks=checks or 0)
-        self.k = self._size
+        require_whole(0, others=others, rounds=rounds)
+        require_whole_or_none(1, checks=checks)
         self.validation_size, self.candidates, self.pool_size = validation_size, candidates, pool_size
         self.top, self.others, self.rounds, self.checks = top, others, rounds, checks
 
@@ -51,20 +52,34 @@ class Explora(Optimizer):
         first = self.top + self.others
         # V often repeats subsets that were measured before, which costs nothing.
         subsets = (first + self.rounds * (1 + self.others // 4), first + self.rounds * (1 + self.others))
-        traces = self._bootstrap_plan(job, _TRACES_PER_DEMO * self._size)
+        traces = bootstrap_plan(job, _TRACES_PER_DEMO * self.k)
         planned = [min(n, self.candidates) * len(job.items) + t for n, t in zip(subsets, traces, strict=True)]
         ceiling = max(self.checks, first * len(job.items) + traces.most) if self.checks else planned[1]
         return Plan(*(min(checks, ceiling) for checks in planned))
 
-    def _search(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
-        item_vectors = self._embed(arena.items)  # first, so that a missing encoder costs no calls
-        arena.stock(self._size, most=self.pool_size, most_traced=_TRACES_PER_DEMO * self._size)
-        vectors = self._embed([candidate.row for candidate in arena.candidates])
-        subsets = draw_candidates(
-            vectors, k=self._size, count=self.candidates, rng=rng, lengths=arena.lengths, max_length=arena.max_length
+    def _retrieval_rows(self, job: Job) -> int:
+        return min(len(job.pool), self.top * self.k)
+
+    def _start(self, arena: Arena) -> Run:
+        return _ExploraRun(arena, self)
+
+
+class _ExploraRun(Run):
+    def __init__(self, arena: Arena, own: Explora) -> None:
+        super().__init__(arena, own.k)
+        self._own = own
+
+    def search(self) -> None:
+        arena, own, settings, rng = self.arena, self._own, self.settings, self.rng
+        item_vectors = settings.embed(self.job.items)  # first, so that a missing encoder costs no calls
+        arena.stock(self.k, most=own.pool_size, most_traced=_TRACES_PER_DEMO * self.k)
+        vectors = settings.embed([candidate.row for candidate in arena.candidates])
+        drawn = draw_candidates(
+            vectors, k=self.k, count=own.candidates, rng=rng, lengths=arena.lengths, max_length=settings.max_length
         )
+        subsets = list(dict.fromkeys(map(covering(arena), drawn)))
         similarity = vectors @ item_vectors.T
-        for best in explora(arena, subsets, similarity, top=self.top, others=self.others, rounds=self.rounds, rng=rng):
-            yield best
-            if self.checks and arena.oracle.checks + (1 + self.others) * len(arena.items) > self.checks:
+        for best in explora(arena, subsets, similarity, top=own.top, others=own.others, rounds=own.rounds, rng=rng):
+            self.ranking = best
+            if own.checks and arena.oracle.checks + (1 + own.others) * len(self.job.items) > own.checks:
                 return

@@ -1,27 +1,33 @@
 """FEEDER as a DSPy optimizer."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, get_args
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import dspy
 import numpy as np
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import Arena
-from shotsmith.optimizers.base import BASELINE_ITEMS, Optimizer, Plan, require_whole
+from shotsmith.optimizers.base import Optimizer
+from shotsmith.optimizers.candidates import ATTEMPTS_PER_TRACE
+from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
-from shotsmith.optimizers.mine import TRIVIAL_SAMPLE, Mine
+from shotsmith.optimizers.mine import Mine, Mining
 from shotsmith.optimizers.pool import Pool, row_id
 from shotsmith.optimizers.query_necessity import prune_after_retrieval
 from shotsmith.optimizers.report import Report
-from shotsmith.optimizers.search import necessity, sufficiency
+from shotsmith.optimizers.run import BASELINE_ITEMS, Run
 from shotsmith.optimizers.search.checks import Demos
+from shotsmith.optimizers.search.necessity import Algorithm
 from shotsmith.optimizers.search.subsets import central_cover
+from shotsmith.optimizers.search.sufficiency import Mined
+from shotsmith.oracles.checks import Row
 from shotsmith.oracles.estimate import Estimate
 
 _STATIC_SAMPLE = 2000  # kept rows that are embedded to find central ones
-_LARGEST_EXHAUSTIVE_DEPTH = 3  # Algorithm 2 may try every subset of a node
-_NEAREST_CHUNK = 1024
+_TRACES_PER_DEMO = 10
+_MOST_DEMOS = 256  # for the estimate: a larger node outgrows the context
 
 
 class Feeder(Optimizer):
@@ -41,9 +47,6 @@ class Feeder(Optimizer):
         audit: Check every removed row against the kept rows that stand for it.
     """
 
-    redundancy = 1.0
-    yields_to_baselines = False
-
     def __init__(
         self,
         metric: Callable[..., Any],
@@ -51,27 +54,17 @@ class Feeder(Optimizer):
         depth: int | None = 1,
         rounds: int = 1,
         require_gain: bool = False,
-        necessity: necessity.Algorithm | None = None,
+        necessity: Algorithm | None = None,
         necessity_rounds: int | None = None,
         necessity_after_retrieval: bool = False,
         audit: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(metric, **shared)
-        self.k, self.depth, self.rounds, self.require_gain = self._size, depth, rounds, require_gain
-        self.necessity, self.necessity_rounds = necessity, necessity_rounds
-        self.necessity_after_retrieval, self.audit = necessity_after_retrieval, audit
-        self._check_settings()
-
-    def _check_settings(self) -> None:
-        optional = {"depth": self.depth, "necessity_rounds": self.necessity_rounds}
-        require_whole(1, rounds=self.rounds, **{name: value for name, value in optional.items() if value is not None})
-        if self.necessity not in (None, *get_args(necessity.Algorithm)):
-            raise InputError(f"necessity is {self.necessity!r}. Choose 'exhaustive' or 'tournament'.")
-        if self.necessity == "exhaustive" and (self.depth or 99) > _LARGEST_EXHAUSTIVE_DEPTH:
-            raise InputError("necessity='exhaustive' tries every subset of a node. Use depth <= 3, or 'tournament'.")
-        if self.necessity_after_retrieval and not self.retriever:
+        if necessity_after_retrieval and not self.settings.retriever:
             raise InputError("necessity_after_retrieval needs a retriever. Pass retriever='similar', say.")
+        self.mining = Mining(depth, rounds, require_gain, necessity, necessity_rounds, audit)
+        self.necessity_after_retrieval = necessity_after_retrieval
 
     def mine(
         self,
@@ -85,157 +78,126 @@ class Feeder(Optimizer):
         """The rows that stand for all the others. A `valset` gives the necessity search its targets.
 
         With `update`, an earlier pool of today's `trainset`, only new and changed rows are checked, and those whose
-        coverer is gone.
+        coverer is gone. An update makes no necessity search.
         """
-        job = self._prepare_mining(student, trainset, valset, teacher)
-        report = self._new_report(job)
+        job = self._mining_job(student, trainset, valset, teacher)
         ids = [row_id(row.example) for row in job.pool]
-        earlier = self._earlier_state(update, ids)
-        with self._open(job, self._mining_plan(job, earlier)) as oracle:
-            mine = Mine(self._arena(job, oracle))
-            self._dig(mine, np.random.default_rng(self.seed), earlier)
-        mine.describe()
-        report.demos = len(mine.mined.kept)
-        self._close_report(report, mine.arena, None)
+        earlier = _earlier_state(update, ids)
+        with self._open(job, self.mining.plan(job, earlier)) as oracle:
+            mine = Mine(Arena(job, oracle), self.mining)
+            mine.dig(np.random.default_rng(self.settings.seed), earlier)
+        report = self.report = self._new_report(job)
+        report.demos, report.details = len(mine.mined.kept), mine.details | mine.arena.teacher.details
+        report.account_for(oracle)
         covered_by = {ids[row]: [ids[demo] for demo in demos] for row, demos in mine.mined.covered_by.items()}
         return Pool([job.pool[row].example for row in mine.mined.kept], covered_by, self._origin(report), report)
 
     def estimate_mining(
-        self, student: dspy.Module, trainset: Any = None, *, valset: Any = None, update: Pool | None = None
+        self,
+        student: dspy.Module,
+        trainset: Any = None,
+        *,
+        valset: Any = None,
+        teacher: dspy.Module | None = None,
+        update: Pool | None = None,
     ) -> Estimate:
         """What `mine` would cost with an empty cache. It sends nothing."""
-        job = self._prepare_mining(student, trainset, valset, None)
-        earlier = self._earlier_state(update, [row_id(row.example) for row in job.pool])
-        return self._cost(job, self._mining_plan(job, earlier)).within(self.access.budget)
+        job = self._mining_job(student, trainset, valset, teacher)
+        earlier = _earlier_state(update, [row_id(row.example) for row in job.pool])
+        return self._cost(job, self.mining.plan(job, earlier)).within(self.access.budget)
 
-    def _prepare_mining(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Job:
-        self.access.models_of(student)
-        job = Job.of(student, self.predictors, teacher)
-        train = job.read(trainset, "trainset", self.metric, self.access)
-        validation = [] if valset is None else job.read(valset, "valset", self.metric, self.access)
-        job.split(train, validation, k=1, most_items=len(validation), seed=self.seed)
+    def _mining_job(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Job:
+        job = Job.of(student, self.settings, teacher)
+        train = job.read(trainset, "trainset")
+        validation = [] if valset is None else job.read(valset, "valset")
+        if {row.key for row in train} <= {row.key for row in validation}:
+            validation = []  # mining holds no rows out
+        job.split(train, validation, k=1, most_items=len(validation))
         return job
 
-    @staticmethod
-    def _earlier_state(pool: Pool | None, ids: list[str]) -> sufficiency.Mined | None:
-        """An earlier pool in today's row ids, with -1 for a row that is gone. None if none of its rows is left."""
-        if pool is None:
-            return None
-        if not isinstance(pool, Pool):
-            raise InputError(f"update is a {type(pool).__name__}. Give the Pool from mine(...) or Pool.load(...).")
-        places = {name: row for row, name in enumerate(ids)}
-        nodes: list[Demos] = [(places[name],) for row in pool if (name := row_id(row)) in places]
-        covered = {places[r]: tuple(places.get(d, -1) for d in ds) for r, ds in pool.covered_by.items() if r in places}
-        return sufficiency.Mined(nodes, covered) if nodes else None
+    def _split(self, job: Job, train: list[Row], validation: list[Row] | None) -> None:
+        most_items = BASELINE_ITEMS if validation else min(BASELINE_ITEMS, max(1, len(train) // 5))
+        job.split(train, validation, k=self.k, most_items=most_items)
 
-    def _dig(self, mine: Mine, rng: np.random.Generator, earlier: sufficiency.Mined | None = None) -> None:
-        shared: dict[str, Any] = {"require_gain": self.require_gain, "labels": mine.labels}
-        if earlier:
-            states = sufficiency.update(
-                mine.passes, earlier.kept, earlier.covered_by, mine.rows, nearest=self._nearest(mine), **shared
-            )
-        else:
-            states = sufficiency.sufficiency(
-                mine.passes, mine.rows, depth=self.depth, rounds=self.rounds, rng=rng, fits=mine.fits, **shared
-            )
-        for state in states:
-            mine.mined = state
-        if self.necessity:
-            for state in necessity.prune_nodes(
-                mine.passes,
-                mine.mined,
-                algorithm=self.necessity,
-                rng=rng,
-                fits=mine.fits,
-                max_rounds=self.necessity_rounds,
-                targets=mine.validation if mine.arena.job.valset_given and mine.validation else None,
-                labels=mine.labels,
-            ):
-                mine.mined = state
-        if not (earlier or self.require_gain):
-            mine.measure_trivial_share(rng)
-        if self.audit:
-            mine.audit()
-
-    def _nearest(self, mine: Mine) -> Callable[[Sequence[int], Sequence[int]], list[int]]:
-        def nearest(rows: Sequence[int], kept: Sequence[int]) -> list[int]:
-            queries, members = (self._embed([mine.arena.job.pool[row] for row in ids]) for ids in (rows, kept))
-            chunks = np.array_split(queries, 1 + len(queries) // _NEAREST_CHUNK)
-            return [kept[best] for chunk in chunks for best in (chunk @ members.T).argmax(axis=1)]
-
-        return nearest
-
-    def _validation_size(self, rows: int, valset_given: bool) -> int:
-        return BASELINE_ITEMS if valset_given else min(BASELINE_ITEMS, max(1, rows // 5))
-
-    def _mining_plan(self, job: Job, earlier: sufficiency.Mined | None = None) -> Plan:
-        rows = len(job.pool)
-        tree: dict[str, Any] = {"depth": self.depth, "rounds": self.rounds, "require_gain": self.require_gain}
-        expected, most = sufficiency.expected_checks(rows, **tree), sufficiency.most_checks(rows, **tree)
-        if earlier:
-            settled = len(earlier.nodes) + sum(-1 not in demos for demos in earlier.covered_by.values())
-            expected = most = (rows - settled) * (1 + self.require_gain)
-        extra = (0 if earlier else min(TRIVIAL_SAMPLE, rows // 10)) + self.audit * rows
-        if self._bootstrap_plan(job, 1).most:
-            extra += min(rows, most + self._size)
-        if self.necessity:
-            size = self._node_size(job)
-            nodes, targets = -(-rows // size) * 2, len(job.items) if job.valset_given else size
-            expected += rows * max(1, targets // 2)
-            most += nodes * necessity.most_checks(size, targets, self.necessity, self.necessity_rounds)
-        return Plan(expected + extra, most + extra)
+    def _start(self, arena: Arena) -> Run:
+        return _FeederRun(Mine(arena, self.mining), self.k, self.necessity_after_retrieval)
 
     def _plan(self, job: Job) -> Plan:
-        static = len(job.items) + self._bootstrap_plan(job, self._size).most * 10
-        return Plan(*(checks + static for checks in self._mining_plan(job)))
-
-    def _node_size(self, job: Job) -> int:
-        return min(len(job.pool), 2 ** (self.depth or 30))
+        mining, traces = self.mining.plan(job), bootstrap_plan(job, _TRACES_PER_DEMO * self.k)
+        return Plan(mining.expected, mining.most + traces.most)
 
     def _demo_counts(self, job: Job) -> tuple[int, int]:
-        return min(self._node_size(job) // 2, 4) or 1, max(self._size, min(self._node_size(job), 256))
+        node = self.mining.largest_node(len(job.pool))
+        # The audit follows a row's coverers through every round.
+        return min(node // 2, 4) or 1, max(self.k, min(node**self.mining.rounds, _MOST_DEMOS))
 
     def _retrieval_rows(self, job: Job) -> int:
         return len(job.pool)
 
-    def _search(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
-        mine = arena.mine = Mine(arena)
-        if self.max_demo_tokens:
-            arena.require_room(arena.candidates, self._size)
-        self._embed(arena.items[:1])  # first, so that a missing encoder costs no calls
-        try:
-            self._dig(mine, rng)
-        finally:
-            mine.describe()
-        arena.teacher.gather([arena.candidates[row] for row in mine.mined.kept], 10 * self._size, 30 * self._size)
-        yield self._unfinished(arena)
+    def _origin(self, report: Report) -> dict[str, Any]:
+        origin = super()._origin(report)
+        origin["settings"] |= dataclasses.asdict(self.mining)
+        return origin
 
-    def _unfinished(self, arena: Arena) -> list[Demos]:
+
+def _earlier_state(pool: Pool | None, ids: list[str]) -> Mined | None:
+    """An earlier pool in today's row ids, with -1 for a row that is gone. None if none of its rows is left."""
+    if pool is None:
+        return None
+    if not isinstance(pool, Pool):
+        raise InputError(f"update is a {type(pool).__name__}. Give the Pool from mine(...) or Pool.load(...).")
+    places = {name: row for row, name in enumerate(ids)}
+    nodes: list[Demos] = [(places[name],) for row in pool if (name := row_id(row)) in places]
+    covered = {places[r]: tuple(places.get(d, -1) for d in ds) for r, ds in pool.covered_by.items() if r in places}
+    return Mined(nodes, covered) if nodes else None
+
+
+class _FeederRun(Run):
+    redundancy = 1.0
+    yields_to_baselines = False
+
+    def __init__(self, mine: Mine, k: int, necessity_after_retrieval: bool) -> None:
+        super().__init__(mine.arena, k)
+        self._mine, self._necessity_after_retrieval = mine, necessity_after_retrieval
+
+    def search(self) -> None:
+        arena, wanted = self.arena, _TRACES_PER_DEMO * self.k
+        arena.require_room(arena.candidates, self.k)
+        self.settings.embed(self.job.items[:1])  # first, so that a missing encoder costs no calls
+        self._mine.dig(self.rng)
+        attempts = arena.teacher.attempts + ATTEMPTS_PER_TRACE * wanted
+        arena.teacher.gather([arena.candidates[row] for row in self.pool()], wanted, attempts)
+        self.ranking = self.fallback()
+
+    def fallback(self) -> list[Demos]:
         """The static set, from the pool as it stands. Removed rows serve only if the kept ones cannot make one."""
-        kept, everyone = arena.mine.mined.kept, list(arena.mine.rows)
-        groups = ([row for row in rows if arena.candidates[row].complete] for rows in (kept, everyone))
-        labels = arena.mine.labels
-        for rows in (*groups, kept, everyone):
+        candidates, labels = self.arena.candidates, self._mine.labels
+        groups = (self.pool(), list(self._mine.rows))
+        for group in (*([row for row in rows if candidates[row].complete] for rows in groups), *groups):
             # The pool is shuffled, so its first rows are a sample. One row of each label joins it.
-            rare = {labels[row]: row for row in rows}.values() if labels else ()
-            rows = list(dict.fromkeys([*rows[:_STATIC_SAMPLE], *rare]))
-            if arena.has_room([arena.candidates[row] for row in rows], self._size):
+            rare = {labels[row]: row for row in group}.values() if labels else ()
+            rows = list(dict.fromkeys([*group[:_STATIC_SAMPLE], *rare]))
+            if self.arena.has_room([candidates[row] for row in rows], self.k):
                 break
+        self.arena.require_room([candidates[row] for row in rows], self.k)
         chosen = central_cover(
-            self._embed([arena.job.pool[row] for row in rows]),
-            self._size,
+            self.settings.embed([self.job.pool[row] for row in rows]),
+            self.k,
             labels and [labels[row] for row in rows],
-            lengths=[arena.candidates[row].tokens for row in rows],
-            max_length=arena.max_length,
+            lengths=[candidates[row].tokens for row in rows],
+            max_length=self.settings.max_length,
         )
         return [tuple(rows[position] for position in chosen)]
 
-    def _retrieval_pool(self, arena: Arena, ranking: list[Demos]) -> list[int]:
-        return arena.mine.mined.kept
+    def pool(self) -> list[int]:
+        return self._mine.mined.kept
 
-    def _result(self, arena: Arena, ranking: list[Demos], report: Report) -> dspy.Module:
-        compiled = super()._result(arena, ranking, report)
-        if self.necessity_after_retrieval:
-            order = arena.retrieval_order or arena.mine.mined.kept
-            prune_after_retrieval(compiled, arena.mine, order, self.metric, self.seed)
+    def conclude(self, report: Report) -> None:
+        self.details = self._mine.details | self.details
+        super().conclude(report)
+
+    def program(self, origin: dict[str, Any]) -> dspy.Module:
+        compiled = super().program(origin)
+        if self._necessity_after_retrieval:
+            prune_after_retrieval(compiled, self._mine, self.retrieval_order)
         return compiled

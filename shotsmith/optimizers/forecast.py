@@ -1,15 +1,16 @@
 """The cost of a job's checks, before it starts."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import dspy
 
 from shotsmith.errors import InputError
-from shotsmith.optimizers.candidates import Candidate, assemble
+from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, assemble
 from shotsmith.optimizers.job import Job
-from shotsmith.oracles.budget import DEFAULT_CALLS
+from shotsmith.oracles.budget import DEFAULT_CALLS, Cost
+from shotsmith.oracles.checks import Row
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check, rehearse
 from shotsmith.oracles.oracle import Access
 from shotsmith.programs.content import as_text
@@ -20,24 +21,38 @@ _SAMPLES = 5
 _UNSEEN_FIELD = "word " * 100
 
 
-def cost_of_checks(
-    job: Job, metric: Callable[..., Any], access: Access, usual_demos: int, most_demos: int, max_demo_tokens: int | None
-) -> Estimate:
-    """One check: as it usually is, and with the longest demos on the longest row."""
+class Plan(NamedTuple):
+    """How many checks a job takes."""
 
-    def program(rows: list[Any]) -> dspy.Module:
+    expected: int
+    most: int
+
+
+def bootstrap_plan(job: Job, traces: int) -> Plan:
+    """The teacher's checks for this many traces: none if the rows are demos as they stand."""
+    if all(Candidate.from_row(row, job).complete for row in job.pool[:1000]):
+        return Plan(0, 0)
+    most = max(traces * ATTEMPTS_PER_TRACE, (job.settings.k or traces) * ATTEMPTS_PER_DEMO)
+    return Plan(min(len(job.pool), traces * 3 // 2), min(len(job.pool), most))
+
+
+def cost_of_checks(job: Job, usual_demos: int, most_demos: int) -> Estimate:
+    """One check: as it usually is, and with the longest demos on the longest row."""
+    metric, access = job.settings.metric, job.settings.access
+
+    def program(rows: list[Row]) -> dspy.Module:
         candidates = [Candidate.from_row(row, job) for row in rows]
         for candidate in candidates:
             for name, signature in job.signatures.items():
                 candidate.demos[name] = dict.fromkeys(signature.fields, _UNSEEN_FIELD) | candidate.demos.get(name, {})
         return with_demos(job.student, assemble(candidates, job))
 
-    def size(row: Any) -> int:
+    def size(row: Row) -> int:
         return sum(len(as_text(value).encode()) for value in row.example.values())
 
     rows = job.items or job.pool
     # No demo is longer than the bound on all of them, and few tokens are longer than 8 bytes.
-    eligible = [row for row in job.pool if size(row) <= 8 * (max_demo_tokens or math.inf)]
+    eligible = [row for row in job.pool if size(row) <= 8 * job.settings.max_length]
     longest = sorted(eligible, key=size)[-most_demos:] if most_demos else []
     typical = [
         (program(job.pool[i * usual_demos :][:usual_demos] or job.pool[:usual_demos]), row)
@@ -45,25 +60,30 @@ def cost_of_checks(
     ]
     largest = max(job.items + job.pool, key=size)
     each = cost_of_a_check(typical, (program(longest), largest), metric, access)
-    if job.teacher is None:
-        return each
-    # A teacher can be the dearer model.
-    taught, _ = rehearse(job.teacher, largest, metric, Access(budget=access.budget))
-    return Estimate(
-        each.expected,
-        max(each.upper, taught.upper, key=lambda cost: cost.usd),
-        each.priced and taught.priced,
-        each.notes,
-    )
+    # The demos that the student came with, or a teacher, can make a dearer check than any of ours.
+    others = [rehearse(job.student, largest, metric, access)[0]] if job.has_demos else []
+    if job.teacher is not None:
+        teacher = with_demos(job.teacher, {})
+        for predictor in all_predictors(teacher):
+            predictor.lm = predictor.lm or access.lm
+        others.append(rehearse(teacher, largest, metric, Access(budget=access.budget))[0])
+    upper = Cost(*(max(getattr(one.upper, name) for one in (each, *others)) for name in Cost.__slots__))
+    return Estimate(each.expected, upper, all(one.priced for one in (each, *others)), each.notes)
 
 
-def refuse_if_uncapped(access: Access, program: dspy.Module, checks: int, estimate: Callable[[], Estimate]) -> None:
+def refuse_if_uncapped(
+    access: Access, programs: Iterable[dspy.Module], checks: int, estimate: Callable[[], Estimate]
+) -> None:
     """With no budget, refuse at the start a job that needs more than the default cap."""
     # Rehearsing runs the user's code, so it is left out where the job is plainly small.
-    votes = program.n if isinstance(program, SelfConsistency) else 1
-    plainly_small = checks * len(all_predictors(program)) * votes <= DEFAULT_CALLS / 4
+    plainly_small = checks * max(map(_calls_in_sight, programs)) <= DEFAULT_CALLS / 4
     if not access.is_capped and not plainly_small:
         require_a_cap(estimate())
+
+
+def _calls_in_sight(program: dspy.Module) -> int:
+    votes = math.prod(module.n for _, module in program.named_sub_modules(SelfConsistency))
+    return len(all_predictors(program)) * votes
 
 
 def require_a_cap(cost: Estimate) -> None:

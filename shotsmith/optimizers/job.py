@@ -11,13 +11,15 @@ import numpy as np
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.rows import distinct, read_rows
-from shotsmith.oracles.checks import Row
+from shotsmith.optimizers.settings import Settings
+from shotsmith.oracles.checks import Outcome, Row
 from shotsmith.oracles.estimate import rehearse
 from shotsmith.oracles.oracle import Access
 from shotsmith.programs.content import normalised
 from shotsmith.programs.labels import closed_set, label_text
+from shotsmith.programs.probabilities import label_logprobs
 from shotsmith.programs.retrieval import set_retriever
-from shotsmith.programs.structure import answer_fields, clone
+from shotsmith.programs.structure import answer_fields, clone, counterparts
 
 _MOST_LABELS = 500
 
@@ -28,7 +30,10 @@ class Job:
     """A copy of the user's program."""
     signatures: dict[str, type[dspy.Signature]]
     """Those of the predictors that get demos, by name."""
+    settings: Settings
     teacher: dspy.Module | None = None
+    pupils: dict[str, str] = field(default_factory=dict)
+    """The student's name for each of the teacher's predictors."""
     pool: list[Row] = field(default_factory=list)
     items: list[Row] = field(default_factory=list)
     """The validation rows, which share no question with the pool."""
@@ -36,40 +41,53 @@ class Job:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, student: dspy.Module, predictors: Sequence[str] | None, teacher: dspy.Module | None = None) -> "Job":
+    def of(cls, student: dspy.Module, settings: Settings, teacher: dspy.Module | None = None) -> "Job":
+        settings.access.models_of(student)
         student = clone(student)
-        named = dict(student.named_predictors())
-        wanted = list(named) if predictors is None else [predictors] if isinstance(predictors, str) else predictors
-        # A module's name stands for the predictors inside it, as "classify" does for "classify.predict".
-        matches = {name: [n for n in named if n == name or n.startswith(f"{name}.")] for name in wanted}
-        if not matches or not all(matches.values()):
-            raise InputError(
-                f"predictors={list(wanted)} names no predictor or an unknown one. Choose from {list(named)}."
-            )
-        names = [name for name in named if any(name in found for found in matches.values())]
-        for name in names:
-            set_retriever(named[name], None)
-        if teacher is not None and not (
-            isinstance(teacher, dspy.Module) and set(names) <= dict(teacher.named_predictors()).keys()
-        ):
-            raise InputError(f"The teacher must be a DSPy module with the student's predictors, {names}.")
-        return cls(student, {name: named[name].signature for name in names}, teacher)
+        chosen = chosen_predictors(student, settings.predictors)
+        for predictor in chosen.values():
+            set_retriever(predictor, None)
+        job = cls(student, {name: predictor.signature for name, predictor in chosen.items()}, settings, teacher)
+        if teacher is not None:
+            settings.access.models_of(teacher)
+            job._match_teacher(teacher)
+        return job
 
-    def read(self, data: Any, title: str, metric: Callable[..., Any], access: Access) -> list[Row]:
+    def _match_teacher(self, teacher: dspy.Module) -> None:
+        theirs = dict(teacher.named_predictors())
+        self.pupils = counterparts(list(theirs), self.student)
+        fields = {self.pupils[name]: predictor.signature.fields.keys() for name, predictor in theirs.items()}
+        for name, signature in self.signatures.items():
+            if not signature.fields.keys() <= set(fields.get(name, ())):
+                raise InputError(
+                    f"The teacher has no predictor like the student's {name!r}, with the fields "
+                    f"{list(signature.fields)}. Give a copy of the student with other demos or another model."
+                )
+
+    @property
+    def has_demos(self) -> bool:
+        """Whether the student came with demos where it will get ours."""
+        return any(predictor.demos for name, predictor in self.student.named_predictors() if name in self.signatures)
+
+    def passes(self, outcome: Outcome) -> bool:
+        return not outcome.unanswerable and outcome.score >= self.settings.metric_threshold
+
+    def read(self, data: Any, title: str) -> list[Row]:
         rows = distinct(read_rows(data, title, self.student, self.notes), self.notes)
-        check_metric_can_read(rows, self.student, metric, access)
+        check_metric_can_read(rows, self.student, self.settings.metric, self.settings.access)
         return rows
 
-    def split(self, train: list[Row], validation: list[Row] | None, *, k: int, most_items: int, seed: int) -> None:
+    def split(self, train: list[Row], validation: list[Row] | None, *, k: int, most_items: int) -> None:
         """Set the pool and the items, both shuffled. Without a valset, the pool keeps a third of the rows or more."""
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(self.settings.seed)
         if validation is not None:
             held_out = {row.key for row in validation}
             rest = [row for row in train if row.key not in held_out]
-            if len(rest) < len(train):
-                self.notes.append(f"{len(train) - len(rest):,} rows are in both the trainset and the valset.")
-                if len(rest) < k:  # valset=trainset is common, and is as good as no valset
-                    rest, validation = rest + validation, None
+            if shared := len(train) - len(rest):
+                use = "They are not used as demos."
+                if len(rest) < max(k, 1):  # valset=trainset is common, and is as good as no valset
+                    rest, validation, use = rest + validation, None, "All the rows were split afresh."
+                self.notes.append(f"{shared:,} rows are in both the trainset and the valset. {use}")
             train = rest
         self.pool = [train[index] for index in rng.permutation(len(train))]
         self.valset_given = bool(validation)
@@ -117,6 +135,26 @@ class Job:
         if self.label_field is None or not isinstance(values, dspy.Example | dict):
             return -1
         return self._label_ids.get(normalised(label_text(values.get(self.label_field))), -1)
+
+    def label_logprobs(self, prediction: Any) -> dict[str, float] | None:
+        """Each label's log-probability, in the order of their ids, where the prediction carries them."""
+        if self.label_field is None or self.label_id(prediction) < 0:
+            return None
+        return label_logprobs(prediction, self.label_field, self.labels)
+
+
+def chosen_predictors(program: dspy.Module, wanted: Sequence[str] | None) -> dict[str, dspy.Predict]:
+    """The predictors that get demos. A module's name stands for those inside it: "classify", "classify.predict"."""
+    named = dict(program.named_predictors())
+    if not named:
+        raise InputError("Every predictor is inside a part marked as compiled. Set its _compiled to False.")
+    if wanted is None:
+        return named
+    names = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
+    matches = [{each for each in named if each == name or each.startswith(f"{name}.")} for name in names]
+    if not matches or not all(matches):
+        raise InputError(f"predictors={names} names no predictor or an unknown one. Choose from {list(named)}.")
+    return {name: predictor for name, predictor in named.items() if any(name in found for found in matches)}
 
 
 def check_metric_can_read(rows: list[Row], program: dspy.Module, metric: Callable[..., Any], access: Access) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import dspy
 import numpy as np
@@ -15,17 +14,16 @@ from shotsmith.optimizers.search.necessity import necessity
 from shotsmith.optimizers.search.sufficiency import stand_ins
 from shotsmith.oracles.checks import Check
 from shotsmith.oracles.oracle import Oracle
+from shotsmith.programs.retrieval import RetrievingPredict
 
 
-def prune_after_retrieval(
-    compiled: dspy.Module, mine: Mine, order: list[int], metric: Callable[..., Any], seed: int
-) -> None:
+def prune_after_retrieval(compiled: dspy.Module, mine: Mine, order: list[int]) -> None:
     """Make each retriever drop the demos that the rows they stand for can do without.
 
     The checks are cached, and come out of the optimizer's budget. Once that is spent, demos stay as retrieved.
     """
-    job, candidates, pass_mark = mine.arena.job, mine.arena.candidates, mine.arena.pass_mark
-    access = dataclasses.replace(mine.arena.oracle.access, budget=mine.arena.oracle.gate.budget, progress=False)
+    job, candidates, settings = mine.arena.job, mine.arena.candidates, mine.arena.job.settings
+    access = dataclasses.replace(settings.access, budget=mine.arena.oracle.gate.budget, progress=False)
     stands_for = defaultdict(list)
     for row, demos in stand_ins(mine.mined).items():
         for demo in demos:
@@ -35,7 +33,7 @@ def prune_after_retrieval(
         def prune(positions: list[int]) -> list[int]:
             retrieved = kept = tuple(rows[position] for position in positions)
             targets = sorted({target for demo in retrieved for target in stands_for[demo]})
-            with Oracle.open(metric, access, "Necessity") as oracle:
+            with Oracle.open(settings.metric, access, "Necessity") as oracle:
                 student = oracle.admit(job.student)
 
                 def passes(trials: Sequence[Trial]) -> np.ndarray:
@@ -43,14 +41,14 @@ def prune_after_retrieval(
                         Check(student.using(assemble((candidates[row] for row in demos), job)), job.pool[target])
                         for demos, target in trials
                     ]
-                    return np.array([outcome.score >= pass_mark for outcome in oracle.outcomes(checks)])
+                    return np.array([outcome.score >= settings.metric_threshold for outcome in oracle.outcomes(checks)])
 
-                rng = np.random.default_rng(seed)
+                rng = np.random.default_rng(settings.seed)
                 kept = necessity(passes, retrieved, targets, algorithm="tournament", rng=rng, max_rounds=1).demos
             return [position for position in positions if rows[position] in kept]
 
         return prune
 
     for name, predictor in compiled.named_predictors():
-        if name in job.signatures and hasattr(predictor, "retriever"):
+        if name in job.signatures and isinstance(predictor, RetrievingPredict):
             predictor.retriever.refine = pruner([row for row in order if name in candidates[row].demos])

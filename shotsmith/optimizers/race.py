@@ -1,25 +1,30 @@
 """Race as a DSPy optimizer."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from shotsmith.optimizers import uncertainty
 from shotsmith.optimizers.arena import Arena, checks_within
-from shotsmith.optimizers.base import BASELINE_ITEMS, Optimizer, Plan, require_whole
+from shotsmith.optimizers.base import Optimizer
 from shotsmith.optimizers.candidates import Candidate
+from shotsmith.optimizers.coverage import covering
+from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.search.checks import Demos, Results, Trial
-from shotsmith.optimizers.search.race import race
+from shotsmith.optimizers.search.race import MOST_CHECKS_AN_ITEM, race
+from shotsmith.optimizers.settings import require_whole_or_none
 from shotsmith.oracles.budget import Cost
+from shotsmith.oracles.checks import Row
 
 DEFAULT_CHECKS = 1000
 MOST_CHECKS = 20_000  # past this, 1,000 validation rows have no more to tell
 _POOL_SIZE = 1000
 _LARGEST_K = 16
 _PILOT_ITEMS = 2
+_CHECKS_A_TRACE = 12
 
 
 class Race(Optimizer):
@@ -47,73 +52,90 @@ class Race(Optimizer):
         **shared: Any,
     ) -> None:
         super().__init__(metric, k=k, **shared)
-        require_whole(1, checks=1 if checks is None else checks)
+        require_whole_or_none(1, checks=checks)
         self.checks, self.use_probabilities = checks, use_probabilities
 
-    def _most_checks(self, affordable: float) -> int:
-        """The checks to plan for, given how many the budget's limits afford."""
-        return self.checks or (MOST_CHECKS if self.access.is_capped and affordable < math.inf else DEFAULT_CHECKS)
+    def _start(self, arena: Arena) -> Run:
+        return RaceRun(arena, self.k, self.checks, self.use_probabilities, self._retrieval_checks(arena.job))
+
+    def _split(self, job: Job, train: list[Row], validation: list[Row] | None) -> None:
+        job.split(train, validation, k=self.settings.k or 1, most_items=self.validation_size)
 
     def _whole_plan(self, job: Job) -> Plan:
         """Race's figure is for everything: traces, baselines and retrieval come out of it."""
-        budget = self.access.budget_in_force()
-        each = self._cost(job, Plan(1, 1)).expected if budget.bounds_tokens else Cost(calls=1)
-        affordable = checks_within(budget, Cost(), {name: getattr(each, name) for name in Cost.__slots__})
-        most = self._most_checks(affordable)
-        return Plan(
-            self.checks or int(min(most, affordable if self.access.is_capped else most)),
-            most + self._closing_checks(job) + self._held_back(job),
-        )
+        affordable, budget = math.inf, self.access.budget
+        if budget and self.access.is_capped:
+            each = self._cost(job, Plan(1, 1)).expected
+            affordable = checks_within(budget, Cost(), {name: getattr(each, name) for name in Cost.__slots__})
+        most = self.checks or _most_checks(affordable)
+        closing = self._baseline_checks(job) + self._retrieval_checks(job)
+        traces = bootstrap_plan(job, min(most, DEFAULT_CHECKS) // _CHECKS_A_TRACE)
+        useful = MOST_CHECKS_AN_ITEM * max(len(job.items), 10) + traces.expected + closing
+        expected = min(most, useful, math.inf if self.checks else affordable)
+        return Plan(int(expected), most + closing + bootstrap_plan(job, self.k).most)
 
     def _demo_counts(self, job: Job) -> tuple[int, int]:
-        return self._size, self.k or max(_LARGEST_K, len(job.labels))
+        return self.k, self.settings.k or max(_LARGEST_K, len(job.labels))
 
-    def _held_back(self, job: Job) -> int:
-        """Checks needed after the race."""
-        ranking = uncertainty.most_checks(self.retriever, self._retrieval_rows(job))
-        return ranking + min(BASELINE_ITEMS, len(job.items)) if self.retriever else 0
 
-    def _entrants(self, job: Job) -> tuple[list[Candidate], list[Demos]]:
+def _most_checks(affordable: float) -> int:
+    """The checks to plan for, where a budget affords this many. Infinity means that it sets no number."""
+    return MOST_CHECKS if affordable < math.inf else DEFAULT_CHECKS
+
+
+class RaceRun(Run):
+    """Plans for `checks`, or for what the budget affords, and keeps `held_back` of them for after the race."""
+
+    def __init__(self, arena: Arena, k: int, checks: int | None, use_probabilities: bool, held_back: int) -> None:
+        super().__init__(arena, k)
+        self._checks, self._use_probabilities, self._held_back = checks, use_probabilities, held_back
+        self._follows_budget = self.settings.access.is_capped and not checks
+
+    def entrants(self) -> tuple[list[Candidate], list[Demos]]:
         """Demos from elsewhere, and the sets of them that enter the first round."""
         return [], []
 
-    def _search(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
-        job, oracle = arena.job, arena.oracle
-        given, starts = self._entrants(job)
-        guess = self.checks or min(DEFAULT_CHECKS, arena.affordable(len(job.student.predictors())))
-        arena.stock(self.k or 1, most=_POOL_SIZE, most_traced=int(guess // 12), given=given)
-        # A few checks show what one costs, with its judge, its votes and its every predictor.
-        pilot = starts[0] if starts else self._random_set(arena, rng)
-        yield [pilot]
-        if self.access.is_capped and not self.checks:
-            arena([(pilot, item) for item in range(min(_PILOT_ITEMS, len(job.items)))])
-        affordable = (lambda: math.inf) if self.checks else arena.affordable
-        most = self._most_checks(affordable())
-        arena.planned_for_budget = oracle.checks + affordable() < most
-        oracle.expected_checks = int(min(most, oracle.checks + affordable()))
-        arena.checks_left = lambda: max(0, min(most - oracle.checks, affordable()))
-        held_back = min(self._held_back(job), oracle.expected_checks // 3)
+    def _affordable(self) -> float:
+        return math.inf if self._checks else self.arena.affordable()
 
-        def remaining() -> int:
-            return max(0, int(arena.checks_left()) - held_back)
+    def _planned(self) -> int:
+        return self._checks or (_most_checks(self._affordable()) if self._follows_budget else DEFAULT_CHECKS)
+
+    def checks_left(self) -> float:
+        return max(0, min(self._planned() - self.arena.oracle.checks, self._affordable()))
+
+    def search(self) -> None:
+        arena, job, oracle = self.arena, self.job, self.arena.oracle
+        given, starts = self.entrants()
+        guess = self._checks or min(DEFAULT_CHECKS, arena.affordable(len(job.student.predictors())))
+        arena.stock(self.settings.k or 1, most=_POOL_SIZE, most_traced=int(guess // _CHECKS_A_TRACE), given=given)
+        cover = covering(arena, exempt=starts)
+
+        self.ranking = [starts[0] if starts else cover(arena.random_set(self.k, self.rng))]
+        if self._follows_budget:
+            # A few checks show what one costs, with its judge, its votes and its every predictor.
+            arena([(self.ranking[0], item) for item in range(min(_PILOT_ITEMS, len(job.items)))])
+        unsettled = "budget" if oracle.checks + self._affordable() < self._planned() else "complete"
+        oracle.expected_checks = oracle.checks + int(self.checks_left())
+        held_back = min(self._held_back, oracle.expected_checks // 3)
 
         def check(trials: Sequence[Trial]) -> Results:
-            results = arena(trials)
-            return results if self.use_probabilities else results._replace(margins=np.full(len(trials), np.nan))
+            results = arena([(cover(demos), item) for demos, item in trials])
+            return results if self._use_probabilities else results._replace(margins=np.full(len(trials), np.nan))
 
         for standing in race(
             check,
             pool=len(arena.candidates),
             items=len(job.items),
-            k=self.k,
-            remaining=remaining,
-            rng=rng,
+            k=self.settings.k,
+            remaining=lambda: max(0, int(self.checks_left()) - held_back),
+            rng=self.rng,
             baselines=list(arena.baselines.values()),
             starts=starts,
             pool_labels=arena.candidate_labels,
             item_labels=arena.item_labels,
             lengths=arena.lengths,
-            max_length=arena.max_length,
+            max_length=self.settings.max_length,
         ):
-            arena.settled = standing.settled
-            yield standing.ranking
+            self.ranking = list(dict.fromkeys(map(cover, standing.ranking)))
+            self.stop_reason = "settled" if standing.settled else unsettled

@@ -5,6 +5,8 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
+import dspy
+
 from shotsmith.optimizers.rows import listed
 from shotsmith.oracles.oracle import UNPARSABLE, Oracle
 from shotsmith.oracles.progress import dollars
@@ -12,9 +14,15 @@ from shotsmith.oracles.progress import dollars
 logger = logging.getLogger("shotsmith")
 
 _STOPS = {
-    "complete": "The run is complete.",
     "settled": "It stopped early: more checks would not tell the candidates apart.",
     "budget": "The search used the budget that it planned for.",
+}
+_DETAILS = {
+    "pool": "Pool: {kept:,} of {of:,} rows kept.",
+    "bootstrapped": "Bootstrapping: the teacher was right on {right:,} of {of:,} rows.",
+    "audit": "Audit: {right:,} of {checked:,} removed rows are right with the kept rows that stand for them.",
+    "retrieval_score": "On {rows} validation rows, retrieved demos score {retrieved:.3f} and static ones {static:.3f}.",
+    "trivial_share": "Of a sample of the removed rows, {:.0%} are right with no demos at all.",
 }
 
 
@@ -55,7 +63,7 @@ class Spending:
             )
         if oracle.exhausted:
             self.stop_reason, self.cut_short = "budget", True
-            logger.warning("The budget ran out after %d calls. This is the best so far.", self.calls)
+            logger.warning("The budget ran out after %d calls. The result is the best so far.", self.calls)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -71,7 +79,7 @@ class Spending:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.unanswerable.items())
             lines.append(f"Counted as wrong for having no answer: {reasons}.")
         if self.cut_short:
-            lines.append("The budget ran out, and this is the best so far. Run it again to resume from the cache.")
+            lines.append("The budget ran out, so this is the best so far. Run it again to resume from the cache.")
         elif self.stop_reason != "complete":
             lines.append(_STOPS[self.stop_reason])
         return lines + self.notes
@@ -98,17 +106,31 @@ class Report(Spending):
     """Figures particular to the optimizer."""
 
     def __str__(self) -> str:
-        lines = [f"{self.optimizer} on {self.model}: {self.demos:,} demos."]
+        mined_only = "pool" in self.details and not (self.verdict or self.baselines)
+        lines = [f"{self.optimizer} on {self.model}" + ("." if mined_only else f": {self.demos:,} demos.")]
         if self.score is not None:
             lines.append(f"Selection score: {self.score:.3f} on {self.items} validation rows (not a held-out score).")
         lines += [
-            f"  {name}: {s:.3f}; the best set's gain: {self.gains[name]:+.3f}" for name, s in self.baselines.items()
+            f"  The best set scores {score + self.gains[name]:.3f} where {name} score {score:.3f}."
+            for name, score in self.baselines.items()
         ]
         lines += filter(None, [self.verdict])
         if self.labels_left_out:
             lines.append(f"Labels with no demo: {listed(self.labels_left_out, most=50)}.")
-        lines += [f"{name.replace('_', ' ').capitalize()}: {_shown(value)}" for name, value in self.details.items()]
+        lines += [_detail(name, value) for name, value in self.details.items()]
         return "\n".join(lines + self._closing_lines())
+
+
+def attach(report: Report, program: dspy.Module) -> dspy.Module:
+    if isinstance(getattr(program, "report", report), Report):  # never over an attribute of the user's own
+        program.report = report
+    return program
+
+
+def _detail(name: str, value: Any) -> str:
+    if name not in _DETAILS:
+        return f"{name.replace('_', ' ').capitalize()}: {_shown(value)}."
+    return _DETAILS[name].format(**value) if isinstance(value, dict) else _DETAILS[name].format(value)
 
 
 def _shown(value: Any) -> str:

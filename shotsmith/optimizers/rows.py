@@ -2,10 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import islice
 from typing import Any
 
 import dspy
+import numpy as np
 
 from shotsmith.errors import InputError
 from shotsmith.oracles.checks import Row
@@ -23,16 +25,17 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> 
     required, accepted = _parameters(program, signature)
     answers = [name for predictor in program.predictors() for name in answer_fields(predictor.signature)]
     options = {name: _spellings(signature.fields[name].annotation) for name in answers} if signature else {}
+    whole = {name for p in program.predictors() for name, f in p.signature.fields.items() if f.annotation is int}
     rows, blank = [], []
     for index, record in enumerate(_records(data, title, program)):
         name = f"{title}[{index}]"
         if not isinstance(record, dspy.Example | Mapping):
             raise InputError(f"{name} is a {type(record).__name__}. Give each row as a dspy.Example or a dict.")
-        values = {key: None if _is_missing(value) else value for key, value in record.items()}
+        values = {key: _plain(value, whole=key in whole) for key, value in record.items()}
         declared = getattr(record, "_input_keys", None)
         inputs = {key: value for key, value in values.items() if key in (declared or accepted)}
         _check_fit(name, values, inputs, required, signature)
-        if any(values.get(field, 0) is None for field in answers) and all(values.get(f) is None for f in answers):
+        if _all_missing(inputs, inputs) or _all_missing(values, answers):
             blank.append(name)
             continue
         for field, known in options.items():
@@ -40,17 +43,18 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> 
                 values[field] = _as_option(name, field, values[field], known)
         rows.append(Row(dspy.Example(values).with_inputs(*inputs), inputs, name, content_key(inputs, inputs)))
     if not rows:
-        problem = "has no row with an answer" if blank else "is empty"
+        problem = "has no row with an input and an answer" if blank else "is empty"
         raise InputError(f"The {title} {problem}. Give some labelled rows; 15 are enough to start.")
     if blank:
-        notes.append(f"Left out for having no answer: {listed(blank)}.")
+        notes.append(f"Left out for having no input or no answer: {listed(blank)}.")
     return rows
 
 
 def distinct(rows: Sequence[Row], notes: list[str]) -> list[Row]:
     """The first row that asks each question."""
     first: dict[str, Row] = {}
-    repeats, conflicts = [], []
+    repeats: list[str] = []
+    conflicts: list[str] = []
     for row in rows:
         if (earlier := first.setdefault(row.key, row)) is not row:
             same = normalised(dict(earlier.example.labels())) == normalised(dict(row.example.labels()))
@@ -75,27 +79,34 @@ def _core_predictor(program: dspy.Module) -> dspy.Predict | None:
     return program if getattr(program, "plain_class", type(program)) is dspy.Predict else None
 
 
-def _records(data: Any, title: str, program: dspy.Module) -> list[Any]:
-    if data is None or isinstance(data, str | bytes | Mapping | dspy.Example) or not isinstance(data, Iterable):
+def _records(data: Any, title: str, program: dspy.Module) -> Iterable[Any]:
+    if isinstance(data, str | bytes | Mapping | dspy.Example) or not isinstance(data, Iterable):
+        problem = "missing" if data is None else f"a {type(data).__name__}"
         raise InputError(
-            f"The {title} is a {type(data).__name__}. "
+            f"The {title} is {problem}. "
             "Give a list of dspy.Example or of dicts, a pandas frame, or one split of a Hugging Face data set."
         )
-    if hasattr(data, "__len__") and len(data) > MOST_ROWS:  # type: ignore[arg-type]
+    features = getattr(data, "features", None)
+    records: Any = data if isinstance(data, Sized) else list(islice(data, MOST_ROWS + 1))
+    if len(records) > MOST_ROWS:
         raise InputError(f"The {title} has more than {MOST_ROWS:,} rows. Give a sample of it.")
-    if hasattr(data, "to_numpy"):
-        return data.to_dict("records")  # type: ignore[attr-defined]
+    if hasattr(records, "itertuples"):
+        return records.to_dict("records")
     # Hugging Face stores a class as its number. Prompts want its name, unless the signature asks for the number.
     fields = {name: field.annotation for p in program.predictors() for name, field in p.signature.fields.items()}
     numeric = {name for name, kind in fields.items() if kind is int or isinstance((closed_set(kind) or [""])[0], int)}
     classes = {
         column: feature.names
-        for column, feature in (getattr(data, "features", None) or {}).items()
+        for column, feature in (features or {}).items()
         if hasattr(feature, "int2str") and column not in numeric
     }
     if not classes:
-        return list(data)
-    return [{**row, **{c: names[row[c]] if row[c] >= 0 else None for c, names in classes.items()}} for row in data]
+        return records
+    return ({**row, **{c: _class_name(names, row[c]) for c, names in classes.items()}} for row in records)
+
+
+def _class_name(names: list[str], number: int | None) -> str | None:
+    return None if number is None or number < 0 else names[number]  # test splits hide their labels as -1
 
 
 def _parameters(program: dspy.Module, signature: Any) -> tuple[set[str], set[str]]:
@@ -147,5 +158,17 @@ def _as_option(name: str, field: str, value: Any, known: Mapping[str, Any]) -> A
     raise InputError(f"{name} has {field}={value!r}, and the signature allows only {options}. Mend one or the other.")
 
 
-def _is_missing(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
+def _plain(value: Any, *, whole: bool) -> Any:
+    """A cell as Python's own type, with None for any kind of missing value."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, float):
+        # One gap turns a pandas column of whole numbers into floats.
+        return None if math.isnan(value) else int(value) if whole and value.is_integer() else value
+    return None if type(value).__name__ in ("NAType", "NaTType") else value
+
+
+def _all_missing(values: Mapping[str, Any], fields: Iterable[str]) -> bool:
+    """Whether the row has some of these fields, and all that it has are empty."""
+    present = [values[name] for name in fields if name in values]
+    return bool(present) and all(value is None for value in present)

@@ -1,6 +1,6 @@
 """Moving exemplars from one model to another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import dspy
@@ -8,18 +8,20 @@ import numpy as np
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import Arena
-from shotsmith.optimizers.base import BASELINE_ITEMS, attach
 from shotsmith.optimizers.candidates import Candidate
-from shotsmith.optimizers.job import Job
-from shotsmith.optimizers.race import Race
-from shotsmith.optimizers.report import Report, logger
+from shotsmith.optimizers.job import Job, chosen_predictors
+from shotsmith.optimizers.race import Race, RaceRun
+from shotsmith.optimizers.report import Report, attach, logger
+from shotsmith.optimizers.run import BASELINE_ITEMS, Run
 from shotsmith.optimizers.search.checks import Demos
 from shotsmith.oracles.budget import Budget
 from shotsmith.oracles.cache import digest
+from shotsmith.oracles.checks import Row
 from shotsmith.oracles.oracle import Access
-from shotsmith.programs.content import content_key
+from shotsmith.programs.demos import stored
 from shotsmith.programs.exemplars import ExemplarSet
-from shotsmith.programs.structure import with_demos
+from shotsmith.programs.retrieval import Retrieval
+from shotsmith.programs.structure import all_predictors, with_demos
 
 DEFAULT_CHECKS = 200
 _RANDOM = "random demos"
@@ -38,8 +40,9 @@ def transfer(
 ) -> Any:
     """Demos for the model `to`, from a compiled program or an `ExemplarSet` made on another model.
 
-    With no `valset` the winner is copied, unverified. With one, the source's best sets race fresh ones on the target,
-    for 200 checks or what `budget` affords. Fresh demos come from `trainset`, or else from a third of `valset`.
+    With no rows the winner is copied, unverified. With a `valset`, the source's best sets race fresh ones on the
+    target, for 200 checks or what `budget` affords. Fresh demos come from `trainset`. Given only one of the two, it is
+    split. A source that retrieves keeps its pool.
 
     Returns a program with a `report` and no LM bound to it. Given a set and no `program`, it returns a set.
     `settings` are `Race`'s.
@@ -50,32 +53,34 @@ def transfer(
         source = compiled_or_set
     else:
         source, program = ExemplarSet.from_program(compiled_or_set), program or compiled_or_set
-    if valset is None:
-        return _copy(source, program, to)
+    if "lm" in settings:
+        raise InputError("transfer calls only the model given as to=. Leave lm= out.")
+    if valset is None and trainset is None:
+        return _copy(source, program, to, settings)
     if metric is None or program is None:
-        raise InputError("Checking a transfer on a valset needs metric=, and program= if the source is a set.")
+        raise InputError("Checking a transfer on rows needs metric=, and program= if the source is a set.")
     verifier = Transfer(metric, source.renamed_for(program), lm=to, budget=budget, **settings)
     if trainset is None:
-        return verifier.compile(verifier.blank(program), valset)
+        trainset, valset = valset, None
     return verifier.compile(verifier.blank(program), trainset, valset=valset)
 
 
-def _copy(source: ExemplarSet, program: dspy.Module | None, to: dspy.BaseLM) -> Any:
+def _copy(source: ExemplarSet, program: dspy.Module | None, to: dspy.BaseLM, settings: dict[str, Any]) -> Any:
     verdict = f"Copied unverified: these demos were never tried on {to.model}. Give a valset to check them."
     logger.warning(verdict)
     moved = source.model_copy(update={"origin": {**source.origin, "copied_unverified_to": to.model}})
     if program is None:
         return moved
     size = max(map(len, source.demos.values()), default=0)
-    return attach(
-        Report(optimizer="Transfer", model=to.model, demos=size, verdict=verdict), moved.apply(_unbound(program))
-    )
+    applied = moved.apply(_unbound(program), embedder=settings.get("embedder"), cache_dir=settings.get("cache_dir"))
+    return attach(Report(optimizer="Transfer", model=to.model, demos=size, verdict=verdict), applied)
 
 
 def _unbound(program: dspy.Module) -> dspy.Module:
     """A copy that calls whichever model is configured, and not the source's."""
     copy = with_demos(program, {})
-    copy.set_lm(None)
+    for predictor in all_predictors(copy):
+        predictor.lm = None
     return copy
 
 
@@ -83,58 +88,102 @@ class Transfer(Race):
     """A race that starts from another model's best sets, and that also measures random demos."""
 
     def __init__(self, metric: Callable[..., Any], source: ExemplarSet, **settings: Any) -> None:
-        sets = [each for each in (source.demos, *source.runners_up) if any(each.values())]
+        sets = _sets_of(source)
         if not sets:
             raise InputError("The source has no demos to transfer. Compile it first.")
         settings.setdefault("k", max(map(len, sets[0].values())))
         settings.setdefault("predictors", [name for name, demos in sets[0].items() if demos])
-        settings.setdefault("retriever", next((spec.method for spec in source.retrieval.values()), None))
+        for spec in source.retrieval.values():
+            settings.setdefault("retriever", spec.method)
+            settings["embedder"] = settings.get("embedder") or spec.usable_embedder()
         if not Access(budget=settings.get("budget")).is_capped:
-            settings.setdefault("checks", DEFAULT_CHECKS)
+            settings["checks"] = settings.get("checks") or DEFAULT_CHECKS
         super().__init__(metric, **settings)
-        self._source, self._sets = source, sets
+        self._source = source
 
     def blank(self, program: dspy.Module) -> dspy.Module:
-        """The program without the source's demos, which enter the race as candidates."""
-        return with_demos(_unbound(program), {name: [] for name, demos in self._sets[0].items() if demos})
+        """The program with no LM, and without the demos that enter the race as candidates."""
+        cleared: dict[str, list[Any]] = {name: [] for name in chosen_predictors(program, self.settings.predictors)}
+        return with_demos(_unbound(program), self._source.demos | cleared)
 
-    @property
-    def _fewest_pool_rows(self) -> int:
-        return 0
+    def _split(self, job: Job, train: list[Row], validation: list[Row] | None) -> None:
+        job.split(train, validation, k=0, most_items=self.validation_size)  # the source's demos make up the pool
 
-    def _entrants(self, job: Job) -> tuple[list[Candidate], list[Demos]]:
+    def _baseline_checks(self, job: Job) -> int:
+        return super()._baseline_checks(job) + min(BASELINE_ITEMS, len(job.items))
+
+    def _retrieval_rows(self, job: Job) -> int:
+        return 0 if _inherited(self._source, job) else super()._retrieval_rows(job)
+
+    def _start(self, arena: Arena) -> Run:
+        held_back = self._retrieval_checks(arena.job) + min(BASELINE_ITEMS, len(arena.job.items))
+        return _TransferRun(self._source, arena, self.k, self.checks, self.use_probabilities, held_back)
+
+
+def _sets_of(source: ExemplarSet) -> list[dict[str, list[dict[str, Any]]]]:
+    return [each for each in (source.demos, *source.runners_up) if any(each.values())]
+
+
+def _inherited(source: ExemplarSet, job: Job) -> dict[str, Retrieval]:
+    """The source's pools, in the source's order, unless another retriever was asked for."""
+    settings = job.settings
+    return {
+        name: spec.model_copy(
+            update={"embedder": settings.embedder, "max_demo_tokens": settings.max_demo_tokens or spec.max_demo_tokens}
+        )
+        for name, spec in source.retrieval.items()
+        if name in job.signatures and spec.method == settings.retriever
+    }
+
+
+class _TransferRun(RaceRun):
+    def __init__(self, source: ExemplarSet, *race: Any) -> None:
+        super().__init__(*race)
+        self._source, self._inherited = source, _inherited(source, self.job)
+        self._random_scores: dict[int, float] = {}
+
+    def entrants(self) -> tuple[list[Candidate], list[Demos]]:
         """A candidate is the demos at one place in a set."""
-        fields = list(job.items[0].inputs)
-        candidates: dict[str, Candidate] = {}
+        ids: dict[str, int] = {}
+        given: list[Candidate] = []
+
+        def id_of(demos: dict[str, dict[str, Any]]) -> int:
+            index = ids.setdefault(digest({name: stored(demo) for name, demo in demos.items()}), len(ids))
+            if index == len(given):
+                given.append(Candidate(demos))
+            return index
+
         starts = []
-        for each in self._sets:
-            places = range(max(map(len, each.values())))
-            members = [{name: each[name][i] for name in job.signatures if i < len(each.get(name, ()))} for i in places]
-            for demos in members:
-                candidates.setdefault(digest(demos), Candidate(demos))
-            starts.append(tuple(dict.fromkeys(list(candidates).index(digest(demos)) for demos in members)))
-        given = list(candidates.values())
-        asked = {content_key(candidate.values, fields) for candidate in given}
-        job.pool = [row for row in job.pool if row.key not in asked]
-        room = self.max_demo_tokens or float("inf")
-        fitting = [s for s in starts if len(s) == (self.k or len(s)) and sum(given[i].tokens for i in s) <= room]
-        return given, list(dict.fromkeys(fitting))
+        for each in _sets_of(self._source):
+            own = {name: each.get(name, []) for name in self.job.signatures}
+            places = range(max(map(len, own.values())))
+            members = [{name: demos[i] for name, demos in own.items() if i < len(demos)} for i in places]
+            starts.append(tuple(dict.fromkeys(map(id_of, members))))
+        sized = [ids for ids in dict.fromkeys(starts) if ids and self.settings.k in (None, len(ids))]
+        return given, [ids for ids in sized if sum(given[i].tokens for i in ids) <= self.settings.max_length]
 
-    def _held_back(self, job: Job) -> int:
-        return super()._held_back(job) + min(BASELINE_ITEMS, len(job.items))
-
-    def _check_baselines(self, arena: Arena, best: Demos) -> None:
+    def check_baselines(self) -> None:
         """Each row gets a random set of its own, so that their mean is that of random demos in general."""
-        rng = np.random.default_rng([self.seed, 1])
-        items = sorted(arena.scores(best))[: int(min(BASELINE_ITEMS, arena.checks_left()))]
+        arena, best = self.arena, self.ranking[0]
+        rng = np.random.default_rng([self.settings.seed, 1])
+        items = sorted(arena.scores(best))[: int(min(BASELINE_ITEMS, self.checks_left()))]
         fresh = [index for index, candidate in enumerate(arena.candidates) if candidate.row]
-        trials = [(self._random_set(arena, rng, fresh if len(fresh) > len(best) else None), item) for item in items]
-        arena.other_baselines[_RANDOM] = dict(zip(items, arena(trials).scores.tolist(), strict=True))
-        super()._check_baselines(arena, best)
+        trials = [(arena.random_set(self.k, rng, fresh if len(fresh) > len(best) else None), item) for item in items]
+        self._random_scores = dict(zip(items, arena(trials).scores.tolist(), strict=True))
+        super().check_baselines()
 
-    def _search(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
-        for ranking in super()._search(arena, rng):
-            kept = sum(arena.candidates[index].row is None for index in ranking[0])
-            arena.details["source"] = self._source.origin.get("model", "unknown")
-            arena.details["demos_from_the_source"] = f"{kept} of {len(ranking[0])}"
-            yield ranking
+    def baseline_scores(self) -> dict[str, dict[int, float]]:
+        return super().baseline_scores() | {_RANDOM: self._random_scores}
+
+    def rank_pool(self) -> None:
+        if not self._inherited:
+            super().rank_pool()
+
+    def retrieval(self) -> dict[str, Retrieval]:
+        return self._inherited or super().retrieval()
+
+    def conclude(self, report: Report) -> None:
+        super().conclude(report)
+        kept = sum(self.arena.candidates[index].row is None for index in self.ranking[0])
+        report.details["source"] = self._source.origin.get("model", "unknown")
+        report.details["demos_from_the_source"] = f"{kept} of {len(self.ranking[0])}"

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
+from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import NO_DEMOS, Arena
+from shotsmith.optimizers.job import Job
 from shotsmith.oracles.checks import Check, Row, Variant
-from shotsmith.programs.probabilities import label_logprobs
 from shotsmith.programs.structure import clone
 
 METHODS = ("entropy", "inter_prompt")
@@ -16,20 +17,33 @@ _WORDINGS = ("{}", "Read the input with care. {}", "You are an expert at this ta
 _SAMPLES = 5  # where the model gives no probabilities
 
 
+def require_labels(job: Job) -> None:
+    if job.settings.retriever in METHODS and job.label_field is None:
+        raise InputError(
+            f"retriever={job.settings.retriever!r} needs a closed set of labels, and these answers are free text. "
+            "Use 'similar' or 'diverse'."
+        )
+
+
 def most_checks(method: str | None, rows: int) -> int:
     return rows * (1 + _SAMPLES) * {"entropy": 1, "inter_prompt": len(_WORDINGS)}.get(method or "", 0)
 
 
-def ranked(arena: Arena, ids: list[int], method: str | None) -> list[int]:
+def ranked(arena: Arena, ids: list[int]) -> list[int]:
     """The candidates, most uncertain first: by label entropy, or by how far rewording the task moves the labels."""
-    rows = [row for index in ids if (row := arena.candidates[index].row)]
+    method = arena.job.settings.retriever
+    asked = {index: row for index in ids if (row := arena.candidates[index].row)}
+    rowless = [index for index in ids if index not in asked]  # transferred demos, which have no row to ask
+    if not asked:
+        return rowless
+    rows = list(asked.values())
     wordings = _WORDINGS if method == "inter_prompt" else _WORDINGS[:1]
     tables = [_distributions(arena, _reworded(arena, wording), rows) for wording in wordings]
     if method == "entropy":
         doubt = stats.entropy(tables[0], axis=1)
     else:
         doubt = sum(stats.entropy(p, q, axis=1) for p, q in itertools.permutations(tables, 2))
-    return [ids[position] for position in np.argsort(-doubt, kind="stable")]
+    return np.array(list(asked))[np.argsort(-doubt, kind="stable")].tolist() + rowless
 
 
 def _reworded(arena: Arena, wording: str) -> Variant:
@@ -45,9 +59,7 @@ def _distributions(arena: Arena, variant: Variant, rows: Sequence[Row]) -> np.nd
     table = np.full((len(rows), len(job.labels)), 1e-3)  # no zeros, which would make a divergence infinite
     unknown = []
     for index, outcome in enumerate(oracle.outcomes([Check(variant, row) for row in rows])):
-        if job.label_id(outcome.prediction) >= 0 and (
-            logprobs := label_logprobs(outcome.prediction, str(job.label_field), job.labels)
-        ):
+        if logprobs := job.label_logprobs(outcome.prediction):
             table[index] += special.softmax(list(logprobs.values()))
         else:
             unknown.append(index)

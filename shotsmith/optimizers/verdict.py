@@ -7,6 +7,8 @@ import numpy as np
 
 from shotsmith.optimizers.report import Report, logger
 
+_ROUNDING = 1e-12
+
 
 def judge(report: Report, best: Mapping[int, float], baselines: Mapping[str, Mapping[int, float]]) -> str | None:
     """Fill in the report from scores by item. Returns the name of the baseline that beat the best set, if one did."""
@@ -16,15 +18,21 @@ def judge(report: Report, best: Mapping[int, float], baselines: Mapping[str, Map
             leads = np.array([best[item] - scores[item] for item in shared])
             report.baselines[name] = float(np.mean([scores[item] for item in shared]))
             report.gains[name] = float(leads.mean())
-            if leads.mean() <= leads.std() / math.sqrt(len(leads)) + 1e-12:
+            if not _beyond_noise(leads):
                 unbeaten.append(name)
     if unbeaten:
         report.improved = False
-        report.verdict = f"Nothing helped: the best set found is no better than {' or '.join(unbeaten)}, beyond noise."
+        report.verdict = f"Nothing helped beyond the noise: the best set is no better than {' or '.join(unbeaten)}."
         logger.warning(report.verdict)
-    elif len(report.gains) == len(baselines):
-        report.improved = True
-    else:
+    elif len(report.gains) < len(baselines):
         report.verdict = "The result is unverified: it was not checked beside its baselines."
+    elif baselines:
+        report.improved = True
     ahead = min(report.gains, key=report.gains.__getitem__, default=None)
-    return ahead if ahead and report.gains[ahead] < -1e-12 else None
+    return ahead if ahead and report.gains[ahead] < -_ROUNDING else None
+
+
+def _beyond_noise(leads: np.ndarray) -> bool:
+    """Whether the mean lead passes its standard error. An added tie keeps a single win from counting."""
+    leads = np.append(leads, 0)
+    return bool(leads.mean() > leads.std(ddof=1) / math.sqrt(len(leads)) + _ROUNDING)

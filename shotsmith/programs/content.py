@@ -8,6 +8,8 @@ from typing import Any
 from dspy.adapters.utils import serialize_for_json
 
 _TOKEN = re.compile(r"[A-Za-z]{1,4}|\S")
+_MEDIA = re.compile(r"data:[\w.+/-]+;base64,[A-Za-z0-9+/=]+")
+_MEDIA_TOKENS = 1000  # about what providers charge for an image, whatever the length of its encoding
 
 
 def as_text(value: Any) -> str:
@@ -31,7 +33,8 @@ def text_of(values: Any, fields: Iterable[str]) -> str:
 
 def rough_tokens(text: str) -> int:
     """A token count with no tokenizer. It runs a little high on prose, and counts every digit and symbol."""
-    return len(_TOKEN.findall(text))
+    text, media = _MEDIA.subn("", text)
+    return len(_TOKEN.findall(text)) + media * _MEDIA_TOKENS
 
 
 def demo_tokens(demo: Any) -> int:

@@ -11,7 +11,7 @@ from shotsmith.models.encoder import Embedder
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.demos import Demo
 from shotsmith.programs.retrieval import STATE_KEY, Retrieval, Retriever, retrieval_of, set_retriever
-from shotsmith.programs.structure import with_demos
+from shotsmith.programs.structure import counterparts, with_demos
 from shotsmith.storage import PathLike, content_of, read_json, write_document
 
 _KIND, _VERSION = "exemplars", 1
@@ -47,34 +47,40 @@ class ExemplarSet(pydantic.BaseModel, frozen=True):
         self, program: dspy.Module, *, embedder: Embedder | None = None, cache_dir: PathLike | None = None
     ) -> dspy.Module:
         """A copy of `program` with these demos. `embedder` and `cache_dir` serve a set that retrieves."""
+        fitted = self.renamed_for(program)
+        if embedder is not None:
+            retrieval = {name: s.model_copy(update={"embedder": embedder}) for name, s in fitted.retrieval.items()}
+            fitted = fitted.model_copy(update={"retrieval": retrieval})
         if self.adapter not in (None, adapter := type(current_adapter()).__name__):
             warnings.warn(
                 f"These demos were chosen under {self.adapter}, and {adapter} is configured. They may help less. "
                 f"Call dspy.configure(adapter={self.adapter}()), or compile again.",
                 stacklevel=2,
             )
-        fitted = self.renamed_for(program)
         applied = with_demos(program, {name: list(map(dspy.Example, demos)) for name, demos in fitted.demos.items()})
         for name, predictor in applied.named_predictors():
             if name in fitted.demos:
                 spec = fitted.retrieval.get(name)
-                set_retriever(predictor, spec and Retriever(spec, embedder, cache_dir))
+                set_retriever(predictor, Retriever(spec, cache_dir) if spec else None)
         setattr(applied, _ATTRIBUTE, fitted)
         return applied
 
     def renamed_for(self, program: dspy.Module) -> "ExemplarSet":
-        """This set under the program's predictor names, once it is sure to fit. A lone predictor may have any name."""
-        predictors = dict(program.named_predictors())
-        fitted = self
-        if len(self.demos) == len(predictors) == 1:
-            (name,) = predictors
-            fitted = self.model_copy(
-                update={
-                    "demos": dict(zip(predictors, self.demos.values(), strict=True)),
-                    "runners_up": [{name: demos} for other in self.runners_up for demos in other.values()],
-                    "retrieval": dict(zip(predictors, self.retrieval.values(), strict=False)),
-                }
-            )
+        """This set under the program's predictor names, once it is sure to fit. Wrapping a program renames them."""
+        if not isinstance(program, dspy.Module):
+            raise InputError(f"{program!r} is not a DSPy module. Give an instance of the program that the set is for.")
+        predictors, names = dict(program.named_predictors()), counterparts(list(self.demos), program)
+
+        def renamed(by_predictor: dict[str, Any]) -> dict[str, Any]:
+            return {names.get(name, name): value for name, value in by_predictor.items()}
+
+        fitted = self.model_copy(
+            update={
+                "demos": renamed(self.demos),
+                "runners_up": list(map(renamed, self.runners_up)),
+                "retrieval": renamed(self.retrieval),
+            }
+        )
         for name, demos in fitted.demos.items():
             if name not in predictors:
                 raise InputError(

@@ -13,13 +13,14 @@ import numpy as np
 import pydantic
 
 from shotsmith.errors import InputError
-from shotsmith.models.encoder import Embedder, encode, encode_cached
+from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder, encode, encode_cached
 from shotsmith.programs.content import content_key, demo_tokens, text_of
 from shotsmith.programs.demos import Demo
 from shotsmith.storage import PathLike
 
 Method = Literal["similar", "diverse", "random", "entropy", "inter_prompt"]
 METHODS: tuple[Method, ...] = get_args(Method)
+EMBEDDING_METHODS = ("similar", "diverse")
 STATE_KEY = "shotsmith_retrieval"
 _SHORTLIST = 256  # nearest rows among which "diverse" chooses, so that a query's cost does not grow with k x pool
 
@@ -28,25 +29,34 @@ class Retrieval(pydantic.BaseModel, frozen=True):
     """How one predictor gets its demos. For "entropy" and "inter_prompt" the pool is in order of rank."""
 
     method: Method
-    k: int
+    k: pydantic.PositiveInt
     inputs: list[str]
-    embedder: str | None
-    """None where it was a function, which cannot be stored."""
+    embedder: Embedder | None
+    """A function cannot be stored, so it is None after loading."""
     redundancy: float = 1.0
     """For "diverse", the weight of likeness to the demos already chosen against likeness to the query."""
     max_demo_tokens: int | None = None
     seed: int = 0
-    pool: list[Demo]
+    pool: list[Demo] = pydantic.Field(min_length=1)
+
+    @pydantic.field_serializer("embedder", when_used="json")
+    def _embedder_name(self, embedder: Embedder | None) -> str | None:
+        return embedder if isinstance(embedder, str) else None
+
+    def usable_embedder(self) -> Embedder:
+        if self.embedder is None and self.method in EMBEDDING_METHODS:
+            raise InputError("This pool was embedded by a function of yours. Pass it again, as embedder=.")
+        return DEFAULT_ENCODER if self.embedder is None else self.embedder
 
 
 class Retriever:
     """Thread-safe. A demo that asks the query's own question is never picked, nor is any question twice."""
 
-    def __init__(self, spec: Retrieval, embedder: Embedder | None = None, cache_dir: PathLike | None = None) -> None:
+    def __init__(self, spec: Retrieval, cache_dir: PathLike | None = None) -> None:
         self.spec = spec
         self.refine: Callable[[list[int]], list[int]] | None = None
         """A last step over the picked positions, such as FEEDER's necessity search. It is not saved."""
-        self._embedder, self._cache_dir = embedder or spec.embedder, cache_dir
+        self._embedder, self._cache_dir = spec.usable_embedder(), cache_dir
         self._vectors: np.ndarray | None = None
         self._lock = threading.Lock()
 
@@ -54,7 +64,8 @@ class Retriever:
         spec = self.spec
         question = content_key(inputs, spec.inputs)
         order, vectors, relevance = self._rank(inputs, question)
-        seen, picked = {question}, []
+        seen = {question}
+        picked: list[int] = []
         room = spec.max_demo_tokens or math.inf
         likeness = np.zeros(len(order))
         while len(picked) < spec.k and np.isfinite(relevance).any():
@@ -80,28 +91,26 @@ class Retriever:
             # Seeded by the query, so that its prompt repeats and can be cached.
             rng = np.random.default_rng([spec.seed, *hashlib.sha256(question.encode()).digest()])
             return rng.choice(len(spec.pool), count, replace=False), None, np.zeros(count)
-        if spec.method in ("entropy", "inter_prompt"):
+        if spec.method not in EMBEDDING_METHODS:
             return np.arange(count), None, np.zeros(count)
-        vectors, embedder = self.prepare()
-        similarity = vectors @ encode([text_of(inputs, spec.inputs)], embedder)[0]
+        vectors = self.prepare()
+        similarity = vectors @ encode([text_of(inputs, spec.inputs)], self._embedder)[0]
         order = np.sort(np.argpartition(similarity, -count)[-count:])
         return order, vectors[order] if spec.method == "diverse" else None, similarity[order].astype(float)
 
-    def prepare(self) -> tuple[np.ndarray, Embedder]:
+    def prepare(self) -> np.ndarray:
         """Embed the pool, once."""
-        if self._embedder is None:
-            raise InputError("This pool was embedded by a function of yours. Pass it again: apply(..., embedder=...).")
         with self._lock:
             if self._vectors is None:
                 texts = [text_of(demo, self.spec.inputs) for demo in self.spec.pool]
                 self._vectors = encode_cached(texts, self._embedder, self._cache_dir)
-        return self._vectors, self._embedder
+        return self._vectors
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Retriever":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Retriever, (self.spec, self._embedder)
+        return Retriever, (self.spec,)
 
 
 class RetrievingPredict(dspy.Predict):
@@ -125,8 +134,10 @@ class RetrievingPredict(dspy.Predict):
 
     def load_state(self, state: dict[str, Any], **options: Any) -> "RetrievingPredict":
         super().load_state({key: value for key, value in state.items() if key != STATE_KEY}, **options)
-        spec = Retrieval(**state[STATE_KEY]) if STATE_KEY in state else None
-        set_retriever(self, spec and Retriever(spec, spec.embedder or self.retriever._embedder))
+        retriever = None
+        if saved := state.get(STATE_KEY):
+            retriever = Retriever(Retrieval(**saved | {"embedder": saved["embedder"] or self.retriever.spec.embedder}))
+        set_retriever(self, retriever)
         return self
 
 
@@ -140,7 +151,7 @@ def retrieval_of(predictor: dspy.Predict) -> Retrieval | None:
 
 def set_retriever(predictor: dspy.Predict, retriever: Retriever | None) -> None:
     """Make a predictor retrieve, or stop retrieving, in place."""
-    plain_class = getattr(predictor, "plain_class", type(predictor))
+    plain_class: Any = getattr(predictor, "plain_class", type(predictor))
     vars(predictor).pop(STATE_KEY, None)
     if isinstance(predictor, RetrievingPredict):
         del predictor.retriever
@@ -153,4 +164,6 @@ def set_retriever(predictor: dspy.Predict, retriever: Retriever | None) -> None:
 def _retrieving(plain_class: type[dspy.Predict]) -> type:
     if plain_class is dspy.Predict:
         return RetrievingPredict
-    return type(plain_class)(plain_class.__name__, (RetrievingPredict, plain_class), {"plain_class": plain_class})
+    # Beneath the user's subclass, so that retrieval sees the inputs that its `forward` passes on.
+    metaclass: Any = type(plain_class)
+    return metaclass(plain_class.__name__, (plain_class, RetrievingPredict), {"plain_class": plain_class})

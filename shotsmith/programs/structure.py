@@ -35,6 +35,13 @@ def all_predictors(program: dspy.Module) -> list[dspy.Predict]:
     return [module for _, module in program.named_sub_modules(dspy.Predict)]
 
 
+def counterparts(names: Sequence[str], program: dspy.Module) -> dict[str, str]:
+    """The program's name for each of another's predictors: by order if they are as many but named otherwise."""
+    own = [name for name, _ in program.named_predictors()]
+    by_order = len(names) == len(own) and not set(names) & set(own)
+    return dict(zip(names, own if by_order else names, strict=True))
+
+
 def sole_predictor(program: dspy.Module) -> dspy.Predict | None:
     """The predictor, if the program is nothing but a `Predict` or a `ChainOfThought`."""
     if type(program) is dspy.ChainOfThought:
