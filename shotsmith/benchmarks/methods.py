@@ -24,6 +24,8 @@ from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Method as RetrievalMethod
 
 _RATIONALE_TOKENS = 256
+_PEER_OVERHEAD = 40  # calls for traces and proposed instructions, which a small plan does not shrink
+_PEER_NOTE = "DSPy's optimizers bootstrap until the model is right, so one that seldom is can pass the upper figure."
 _PLAN_AND_SOLVE = (
     "First work out what the problem gives and what it asks, with each quantity's value, and make a plan. "
     "Then follow the plan a step at a time, checking each calculation, and give the answer."
@@ -61,6 +63,10 @@ class Method(NamedTuple):
     estimate: Callable[[Setup], Estimate]
     plans_calls: bool = False
     """Whether it is set up for a number of calls."""
+    fixed: bool = False
+    """Whether its program is free, and the same for every seed."""
+    mines: bool = False
+    """Whether it runs FEEDER's search, which the methods that do pay for once."""
 
 
 def _ours(build: Callable[[Setup], Optimizer], plans_calls: bool = False) -> Method:
@@ -75,18 +81,22 @@ def _ours(build: Callable[[Setup], Optimizer], plans_calls: bool = False) -> Met
 
 
 def _fixed(build: Callable[[Setup], dspy.Module]) -> Method:
-    return Method(lambda setup: Selection(build(setup), Spending()), lambda setup: Estimate(Cost(), Cost()))
+    return Method(lambda s: Selection(build(s), Spending()), lambda s: Estimate(Cost(), Cost()), fixed=True)
 
 
 def _theirs(peer: peers.Peer) -> Method:
+    def split(s: Setup) -> tuple[list[dspy.Example], list[dspy.Example]]:
+        return peers.split(s.rows, k=s.k, calls=s.calls, seed=s.seed, max_demo_tokens=s.max_demo_tokens)
+
     def select(s: Setup) -> Selection:
-        run = peers.run_peer(peer, s.task.program(), s.rows, s.task.metric, s.access, k=s.k, calls=s.calls, seed=s.seed)
-        return Selection(*run)
+        program, metric = s.task.program(), s.task.metric
+        return Selection(*peers.run_peer(peer, program, *split(s), metric, s.access, k=s.k, calls=s.calls, seed=s.seed))
 
     def estimate(setup: Setup) -> Estimate:
+        split(setup)  # refuses too few rows
+        check = METHODS["halving"].estimate(dataclasses.replace(setup, calls=1))
         # MIPROv2 is given more trials than calls, in the hope of repeats.
-        like = METHODS["halving"].estimate(setup)
-        return dataclasses.replace(like, upper=like.upper * 2)
+        return dataclasses.replace(check.times(setup.calls, 2 * setup.calls + _PEER_OVERHEAD), notes=(_PEER_NOTE,))
 
     return Method(select, estimate, plans_calls=True)
 
@@ -96,19 +106,37 @@ def _explora(setup: Setup) -> Optimizer:
     return setup.optimizer(Explora, validation_size=max(2, setup.calls // 25), rounds=50, checks=setup.calls)
 
 
+def _retrieving(setup: Setup) -> Setup:
+    return dataclasses.replace(setup, retriever=setup.retriever or "similar")
+
+
 def _random_pool(setup: Setup) -> Selection:
-    """A random pool as large as the one that FEEDER mines."""
-    retriever = setup.retriever or "similar"
-    mined, spending = METHODS["feeder"].select(dataclasses.replace(setup, retriever=retriever))
+    """A random pool as large as the one that FEEDER mines. The mining is in its cost, and not in its calls."""
+    mined, spending = METHODS["feeder"].select(_retrieving(setup))
     if mined is None:
         return Selection(None, spending)
-    rows = random.Random(setup.seed).sample(setup.rows, mined.report.details["pool"]["kept"])
-    chosen = METHODS["random"].select(dataclasses.replace(setup, rows=rows, retriever=retriever))
-    return Selection(chosen.program, dataclasses.replace(spending, needed=chosen.spending.needed))
+    rows = random.Random(setup.seed).sample(setup.rows, max(setup.k, mined.report.details["pool"]["kept"]))
+    program, own = METHODS["random"].select(_retrieving(dataclasses.replace(setup, rows=rows)))
+    usd = None if spending.usd is None or own.usd is None else spending.usd + own.usd
+    return Selection(program, dataclasses.replace(own, usd=usd, seconds=spending.seconds + own.seconds))
+
+
+def _random_pool_estimate(setup: Setup) -> Estimate:
+    return METHODS["feeder"].estimate(_retrieving(setup)) + METHODS["random"].estimate(_retrieving(setup))
 
 
 def _manual(setup: Setup) -> dspy.Module:
-    return ExemplarSet(demos={"self": list(setup.manual)}).apply(setup.task.program())
+    if not setup.manual:
+        raise InputError("The method 'manual' needs its demos. Give them in a file, with --manual-demos.")
+    program = setup.task.program()
+    fields = list(program.predictors()[0].signature.fields)
+    for number, demo in enumerate(setup.manual, 1):
+        if lacking := [name for name in fields if demo.get(name) in (None, "")]:
+            raise InputError(
+                f"Manual demo {number} has no {' and no '.join(lacking)}. "
+                f"For {setup.task.name}, fill the columns {', '.join(fields)}."
+            )
+    return ExemplarSet(demos={"self": [{name: demo[name] for name in fields} for demo in setup.manual]}).apply(program)
 
 
 def _plan_and_solve(setup: Setup) -> dspy.Module:
@@ -116,7 +144,10 @@ def _plan_and_solve(setup: Setup) -> dspy.Module:
     signature = predictor.signature.with_instructions(f"{predictor.signature.instructions} {_PLAN_AND_SOLVE}")
     if "reasoning" in signature.output_fields:
         return dspy.Predict(signature)
-    return dspy.ChainOfThought(signature, rationale_field_type=str, max_tokens=_RATIONALE_TOKENS)
+    # A label task's limit leaves no room for the plan. A reasoning model has no limit, and needs none.
+    limit = setup.access.lm and setup.access.lm.kwargs.get("max_tokens")
+    room = {"max_tokens": max(limit, _RATIONALE_TOKENS)} if limit else {}
+    return dspy.ChainOfThought(signature, rationale_field_type=str, **room)
 
 
 def _subset(rule: str) -> Method:
@@ -133,8 +164,8 @@ METHODS: dict[str, Method] = {
     "race": _ours(lambda setup: setup.optimizer(Race, checks=setup.calls), True),
     "race-no-probs": _ours(lambda setup: setup.optimizer(Race, checks=setup.calls, use_probabilities=False), True),
     "explora": _ours(_explora, True),
-    "feeder": _ours(lambda setup: setup.optimizer(Feeder)),
-    "random-pool": Method(_random_pool, lambda setup: Estimate(Cost(), METHODS["feeder"].estimate(setup).upper)),
+    "feeder": _ours(lambda setup: setup.optimizer(Feeder))._replace(mines=True),
+    "random-pool": Method(_random_pool, _random_pool_estimate, mines=True),
     "halving": _search("halving"),
     "mutation": _search("mutation"),
     "bootstrap-rs": _theirs(peers.random_search),
@@ -173,8 +204,12 @@ class Entry(NamedTuple):
     def __str__(self) -> str:
         return self.method if self.calls is None else f"{self.method}@{self.calls}"
 
+    def planned(self, calls: int) -> "Entry":
+        """With these calls, if it plans for calls and its name gave none."""
+        return Entry(self.method, self.calls or calls) if METHODS[self.method].plans_calls else self
 
-def parse_entries(names: Sequence[str], default_calls: int) -> list[Entry]:
+
+def parse_entries(names: Sequence[str]) -> list[Entry]:
     """Read names such as "random", "race" and "mipro@4800"."""
     entries = []
     for name in names:
@@ -187,7 +222,7 @@ def parse_entries(names: Sequence[str], default_calls: int) -> list[Entry]:
             raise InputError(f"Cannot read {name!r}. Only {planners} take a number of calls, as in race@600.")
         if method == "mipro":
             peers.require_optuna()
-        entries.append(Entry(method, int(calls or default_calls) if METHODS[method].plans_calls else None))
+        entries.append(Entry(method, int(calls) if at else None))
     if not entries:
         raise InputError(f"No method was named. Choose from: {', '.join(METHODS)}.")
     return list(dict.fromkeys(entries))

@@ -5,14 +5,18 @@ import io
 import logging
 import math
 import random
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import dspy
+from dspy.utils.callback import BaseCallback
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.report import Spending
+from shotsmith.oracles.budget import Halt
 from shotsmith.oracles.oracle import Access, Oracle
+from shotsmith.programs.content import demo_tokens
 
 # Rows that hold their answers need no traces, and one is the fewest that random search allows.
 _BOOTSTRAPPED = 1
@@ -25,10 +29,28 @@ _DISTINCT_SHARE = 0.7  # MIPROv2 often repeats a trial's requests, and repeats a
 Peer = Callable[..., dspy.Module]
 
 
+def split(
+    rows: list[dspy.Example], *, k: int, calls: int, seed: int, max_demo_tokens: int | None
+) -> tuple[list[dspy.Example], list[dspy.Example]]:
+    """A peer's training and validation rows."""
+    rows = random.Random(seed).sample(rows, len(rows))
+    # More candidates or more rows for each: in a replay of recorded answers, the best split grew with the root.
+    size = max(1, min(round(1.7 * math.sqrt(calls)), len(rows) * 2 // 3))
+    # The peers know nothing of lengths, so they get only demos of which any k fit.
+    train = [row for row in rows[size:] if not max_demo_tokens or demo_tokens(dict(row)) * k <= max_demo_tokens]
+    if len(train) < k:
+        raise InputError(
+            f"DSPy's optimizers would have {len(train)} rows to make {k} demos from, beside {size} to check them on. "
+            f"Lower --k, or raise --train-size{' or --max-demo-tokens' if max_demo_tokens else ''}."
+        )
+    return train, rows[:size]
+
+
 def run_peer(
     peer: Peer,
     program: dspy.Module,
-    rows: list[dspy.Example],
+    train: list[dspy.Example],
+    val: list[dspy.Example],
     metric: Any,
     access: Access,
     *,
@@ -37,16 +59,36 @@ def run_peer(
     seed: int,
 ) -> tuple[dspy.Module | None, Spending]:
     """The peer's result, or None if the budget cut it short, and what it spent."""
-    rows = random.Random(seed).sample(rows, len(rows))
-    # More candidates or more rows for each: in a replay of recorded answers, the best split grew with the root.
-    size = max(1, min(round(1.7 * math.sqrt(calls)), len(rows) * 2 // 3))
     shared = {"metric": metric, "max_bootstrapped_demos": _BOOTSTRAPPED, "max_labeled_demos": k}
     shared |= {"num_threads": access.num_threads, "max_errors": 10**9}
-    compiled, spending = None, Spending()
-    with dspy.context(lm=access.lm), Oracle.open(metric, access, peer.__name__) as oracle, _silenced():
-        compiled = peer(program, rows[size:], rows[:size], calls, seed, shared)
+    compiled, spending, workers = None, Spending(), _Workers()
+    with (
+        dspy.context(lm=access.lm, callbacks=[*dspy.settings.callbacks, workers]),
+        Oracle.open(metric, access, peer.__name__) as oracle,
+        _silenced(),
+    ):
+        try:
+            compiled = peer(program, train, val, calls, seed, shared)
+        except Halt:
+            oracle.gate.stop()
+            workers.join()
+            raise
     spending.account_for(oracle)
     return None if oracle.exhausted else compiled, spending
+
+
+class _Workers(BaseCallback):
+    """`dspy.Evaluate` abandons its threads when halted. Their requests in flight must still be counted and cached."""
+
+    def __init__(self) -> None:
+        self._threads: set[threading.Thread] = set()
+
+    def on_module_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
+        self._threads.add(threading.current_thread())
+
+    def join(self) -> None:
+        for thread in self._threads - {threading.current_thread()}:
+            thread.join()
 
 
 def random_search(program: dspy.Module, train: list[Any], val: list[Any], calls: int, seed: int, shared: Any) -> Any:

@@ -29,6 +29,9 @@ class Settings(pydantic.BaseModel, frozen=True):
     retriever: str | None = None
     votes: int = 1
     max_demo_tokens: int | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    """These two are written only where the user set them."""
 
 
 class Run(pydantic.BaseModel):
@@ -111,7 +114,8 @@ class Results(pydantic.BaseModel):
         return student_interval([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
 
     def to_dict(self) -> dict[str, Any]:
-        content = self.model_dump(mode="json")
+        unset = {name for name in ("temperature", "max_tokens") if getattr(self.settings, name) is None}
+        content = self.model_dump(mode="json", exclude={"settings": unset})
         runs = content.pop("runs")
         return {**content, "summary": [each.model_dump() for each in self.summary()], "runs": runs}
 

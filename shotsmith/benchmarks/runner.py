@@ -1,11 +1,13 @@
 """Runs methods side by side under one budget, saving after each so that a run cut short can resume."""
 
 import dataclasses
+import math
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import dspy
 
@@ -21,7 +23,10 @@ from shotsmith.optimizers.report import Spending
 from shotsmith.oracles.budget import Cost
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.pricing import Tariff
+from shotsmith.programs.content import demo_tokens
 from shotsmith.programs.exemplars import ExemplarSet
+from shotsmith.programs.retrieval import Method as RetrievalMethod
 from shotsmith.programs.self_consistency import SelfConsistency
 
 RESULTS_FILE, PAGE_FILE = "results.json", "report.html"
@@ -43,31 +48,33 @@ class Benchmark:
     manual: Sequence[dict[str, Any]] = ()
 
     def __post_init__(self) -> None:
-        if any(entry.method == "manual" for entry in self.entries):
-            if not self.manual:
-                raise InputError("The method 'manual' needs its demos. Give them in a file, with --manual-demos.")
-            METHODS["manual"].select(self._setup(Entry("manual", None), 0, self.access))
         self.test = _sample(self.splits.test, self.settings.test_size, seed=0)
-        self.results = self._earlier_results() or Results(settings=self.settings, credit=self.task.credit)
+        self.results = earlier_results(self.out) or Results(settings=self.settings, credit=self.task.credit)
+        self._refuse_other_settings()
 
     def estimate(self) -> Estimate:
-        """The cost of the runs that are still missing, with an empty cache and no cap."""
+        """The cost of the runs that are still missing, with an empty cache and no cap. It refuses what they would."""
         uncapped = dataclasses.replace(self.access, budget=self.access.budget and self.access.budget.uncapped())
-        total = Estimate(Cost(), Cost())
-        missing = self._missing()
-        for entry in dict.fromkeys(entry for entry, _ in missing):
-            setup = self._setup(entry, 0, uncapped)
-            demos = [] if entry.method in ("zero-shot", "plan-and-solve") else setup.rows[: self.settings.k]
-            tested = ExemplarSet(demos={"self": [dict(row) for row in demos]}).apply(self.task.program())
-            test = estimate_comparison({"": self._voting(tested)}, self.test, self.task.metric, uncapped)
-            seeds = sum(each == entry for each, _ in missing)
-            total += (METHODS[entry.method].estimate(setup) + test).times(seeds, seeds)
+        total, mined = Estimate(Cost(), Cost()), False
+        for entry, seeds in Counter(entry for entry, _ in self._missing()).items():
+            method, setup = METHODS[entry.method], self._setup(entry, 0, uncapped)
+            selection = method.estimate(setup).times(0 if mined and method.mines else seeds, seeds)
+            mined |= method.mines
+            programs = [method.select(setup).program] if method.fixed else self._stand_ins(setup.rows)
+            tests = [
+                estimate_comparison({"": self._voting(p)}, self.test, self.task.metric, uncapped) for p in programs
+            ]
+            repeats = 1 if method.fixed else seeds
+            total += selection + dataclasses.replace(tests[0], upper=tests[-1].upper).times(repeats, repeats)
         return total
 
     def run(self, on_run: Callable[[Run], None] = lambda run: None) -> Results:
+        estimate = self.estimate()  # so that a later method's bad setting costs nothing
         if not self.access.is_capped:
-            require_a_cap(self.estimate())
+            require_a_cap(estimate)
         budget = self.access.budget_in_force()
+        if budget.usd is not None:  # before the selecting model is paid
+            Tariff(self.access.lm, budget.prices).require()
         access = dataclasses.replace(self.access, budget=budget)
         counted = budget.spent
 
@@ -114,9 +121,21 @@ class Benchmark:
             unanswerable=sum(test.unanswerable.values()),
             pool_size=next((len(spec.pool) for spec in exemplars.retrieval.values()), None),
             instructions=program.predictors()[0].signature.instructions,
-            demos=[{k: v for k, v in d.items() if k != "augmented"} for each in exemplars.demos.values() for d in each],
+            demos=_demos(program),
             scores=test[str(entry)].scores,
         )
+
+    def _stand_ins(self, rows: list[dspy.Example]) -> list[dspy.Module]:
+        """Programs with demos of the usual length, and of the greatest that a method could choose."""
+        k, bound = self.settings.k, self.settings.max_demo_tokens or math.inf
+        fields = self.task.program().predictors()[0].signature.fields
+        demos = sorted(({name: row[name] for name in fields} for row in rows), key=demo_tokens)
+        if sum(map(demo_tokens, demos[:k])) > bound:
+            raise InputError(f"No {k} of these rows fit in --max-demo-tokens {bound}. Raise it, or lower --k.")
+        short = [demo for demo in demos if demo_tokens(demo) * k <= bound]
+        usual = demos[max(0, (len(short) - k) // 2) :][:k]
+        longest = [demo for demo in demos if demo_tokens(demo) <= bound][-k:]
+        return [ExemplarSet(demos={"self": each}).apply(self.task.program()) for each in (usual, longest)]
 
     def _note_price(self, spending: Spending) -> None:
         if spending.usd is None:
@@ -124,14 +143,15 @@ class Benchmark:
 
     def _setup(self, entry: Entry, seed: int, access: Access) -> Setup:
         settings = self.settings
+        selects = self.select_lm and not METHODS[entry.method].fixed
         return Setup(
             self.task,
             _sample(self.splits.train, settings.train_size, seed),
-            dataclasses.replace(access, lm=self.select_lm or access.lm),
+            dataclasses.replace(access, lm=self.select_lm) if selects else access,
             settings.k,
             seed,
             entry.calls or 0,
-            settings.retriever,
+            cast(RetrievalMethod | None, settings.retriever),
             settings.max_demo_tokens,
             self.manual,
         )
@@ -144,15 +164,28 @@ class Benchmark:
         done = {(run.name, run.seed) for run in self.results.runs}
         return [(e, seed) for seed in range(self.seeds) for e in self.entries if (str(e), seed) not in done]
 
-    def _earlier_results(self) -> Results | None:
-        path = self.out / RESULTS_FILE
-        if not path.exists():
-            return None
-        earlier = Results.load(path)
-        before, now = earlier.settings.model_dump(), self.settings.model_dump()
-        if changed := [f"{name} was {before[name]}" for name in now if before[name] != now[name]]:
-            raise InputError(f"{path} holds a benchmark with other settings ({', '.join(changed)}). Use another --out.")
-        return earlier
+    def _refuse_other_settings(self) -> None:
+        before, now = self.results.settings.model_dump(), self.settings.model_dump()
+        changed = [f"{name} was {before[name]}" for name in now if before[name] != now[name]]
+        manual = Entry("manual", None)
+        if manual in self.entries and (runs := self.results.by_name().get("manual")):
+            program = METHODS["manual"].select(self._setup(manual, 0, self.access)).program
+            changed += ["the manual demos differ"] * (runs[0].demos != _demos(program))
+        if changed:
+            raise InputError(
+                f"{self.out / RESULTS_FILE} holds a benchmark with other settings ({', '.join(changed)}). "
+                "Use another --out."
+            )
+
+
+def earlier_results(out: Path) -> Results | None:
+    return Results.load(out / RESULTS_FILE) if (out / RESULTS_FILE).is_file() else None
+
+
+def _demos(program: dspy.Module) -> list[dict[str, Any]]:
+    """What the prompt shows of each demo."""
+    (predictor,) = program.predictors()
+    return [{name: demo[name] for name in predictor.signature.fields if name in demo} for demo in predictor.demos]
 
 
 def _sample(rows: list[dspy.Example], size: int, seed: int) -> list[dspy.Example]:

@@ -2,13 +2,19 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from shotsmith.cli.options import OUT, MaxDemoTokens, ModelOptions, Out, Retriever, Votes, with_option_groups
 from shotsmith.cli.terminal import Output
 from shotsmith.errors import InputError
+
+if TYPE_CHECKING:
+    import dspy
+
+    from shotsmith.benchmarks.results import Results
+    from shotsmith.oracles.budget import Budget
 
 
 @with_option_groups
@@ -19,17 +25,23 @@ def command(
     options: ModelOptions,
     methods: Annotated[
         list[str] | None,
-        Option(help="Names with commas between; race@600 plans for 600 calls.  [default: zero-shot,random,race]"),
+        Option(help="Names, with commas or spaces; race@600 plans for 600 calls.  [default: zero-shot,random,race]"),
     ] = None,
-    calls: Annotated[int, Option(min=1, help="The calls that each search plans for, unless its name says.")] = 600,
+    more_methods: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    calls: Annotated[
+        int | None, Option(min=1, help="The calls that each search plans for.  [default: 600, or what the cap allows]")
+    ] = None,
     k: Annotated[int, Option(min=1, help="Demos in a prompt.")] = 6,
-    seeds: Annotated[int, Option(min=1, help="Runs of each method, each on its own training rows.")] = 3,
-    train_size: Annotated[int, Option(min=2, help="Training rows for each seed.")] = 600,
-    test_size: Annotated[int, Option(min=1, help="Test rows.")] = 300,
+    seeds: Annotated[
+        int | None, Option(min=1, help="Runs of each method, each on its own rows.  [default: 3, or 1 for a small cap]")
+    ] = None,
+    train_size: Annotated[int | None, Option(min=2, help="Training rows for each seed.  [default: 600]")] = None,
+    test_size: Annotated[int | None, Option(min=1, help="Test rows.  [default: 300, or what the cap allows]")] = None,
     data_dir: Annotated[Path | None, Option(help="Holds a folder for each task.  [default: download]")] = None,
     retriever: Retriever = None,
     select_model: Annotated[str | None, Option(help="Choose the demos on this model, and test on --model.")] = None,
-    select_api_base: Annotated[str | None, Option(help="The address of --select-model.")] = None,
+    select_api_base: Annotated[str | None, Option(help="The address of --select-model.  [default: --api-base]")] = None,
+    select_price: Annotated[str | None, Option(metavar="IN,OUT", help="As --price, for --select-model.")] = None,
     manual_demos: Annotated[Path | None, Option(help="A data file of demos, for the method 'manual'.")] = None,
     votes: Votes = 1,
     max_demo_tokens: MaxDemoTokens = None,
@@ -38,57 +50,110 @@ def command(
     """Run methods side by side on a public task, under one cap. The same command resumes a run that was cut short."""
     from shotsmith.benchmarks.methods import parse_entries
     from shotsmith.benchmarks.results import Run, Settings
-    from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE, Benchmark
+    from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE, Benchmark, earlier_results
+    from shotsmith.benchmarks.sizes import plan_sizes
     from shotsmith.benchmarks.tasks import get_task
     from shotsmith.cli.files import read_table
-    from shotsmith.cli.models import connected, make_lm
+    from shotsmith.cli.models import connected
     from shotsmith.models.local import PREFIX
-    from shotsmith.oracles.progress import dollars
     from shotsmith.programs.adapter_wrapper import current_adapter
     from shotsmith.programs.retrieval import METHODS
 
     output, chosen = Output(options.as_json), get_task(task)
-    entries = parse_entries(",".join(methods or ["zero-shot,random,race"]).replace(",", " ").split(), calls)
+    names = [*(methods or []), *(more_methods or [])] or ["zero-shot,random,race"]
+    entries = parse_entries(",".join(names).replace(",", " ").split())
     if retriever not in (None, *METHODS):
         raise InputError(f"--retriever is {retriever!r}. Choose one of {', '.join(METHODS)}.")
+    if (select_api_base or select_price) and not select_model:
+        raise InputError("--select-api-base and --select-price describe --select-model. Name that model too.")
+    manual = read_table(manual_demos).rows if manual_demos else []
     splits = chosen.load(data_dir)
-    select_lm = None
-    if select_model:
-        local = select_model.startswith(PREFIX)
-        address = select_api_base or (None if local else options.api_base)
-        select_lm = make_lm(dataclasses.replace(options, model=select_model, api_base=address), chosen.max_tokens)
-        options.adapter = options.adapter or ("plain" if local else None)
+    if earlier := earlier_results(out):  # its rows stay, whatever today's cap
+        train_size, test_size = train_size or earlier.settings.train_size, test_size or earlier.settings.test_size
+    sizes = plan_sizes(
+        entries,
+        options.max_calls,
+        k=k,
+        votes=votes,
+        calls=calls,
+        seeds=seeds,
+        train_size=train_size and min(train_size, len(splits.train)),
+        test_size=test_size and min(test_size, len(splits.test)),
+    )
+    entries = list(dict.fromkeys(entry.planned(sizes.calls) for entry in entries))
+    selects_locally = bool(select_model and select_model.startswith(PREFIX))
+    if selects_locally:  # demos are chosen and tested in one format, and small models follow only this one
+        options.adapter = options.adapter or "plain"
 
     def announce(run: Run) -> None:
         output.say(f"{run.name}, seed {run.seed}: {run.score:.1%} after {run.calls:,} calls")
 
     with connected(options, chosen.max_tokens) as access:
+        select_lm = None
+        if select_model and access.budget:
+            address = select_api_base or (None if selects_locally else options.api_base)
+            own = dataclasses.replace(options, model=select_model, api_base=address, price=select_price)
+            select_lm = _selecting_model(own, chosen.max_tokens, access.budget)
         settings = Settings(
             task=chosen.name,
             model=options.model,
             select_model=select_model,
             adapter=type(current_adapter()).__name__,
             k=k,
-            train_size=min(train_size, len(splits.train)),
-            test_size=min(test_size, len(splits.test)),
+            train_size=min(sizes.train_size, len(splits.train)),
+            test_size=min(sizes.test_size, len(splits.test)),
             retriever=retriever,
             votes=votes,
             max_demo_tokens=max_demo_tokens,
+            temperature=options.temperature,
+            max_tokens=options.max_tokens,
         )
-        manual = read_table(manual_demos).rows if manual_demos else []
-        benchmark = Benchmark(chosen, splits, settings, entries, seeds, access, out, select_lm, manual)
+        benchmark = Benchmark(chosen, splits, settings, entries, sizes.seeds, access, out, select_lm, manual)
+        output.say(
+            f"Planned: {', '.join(map(str, entries))}, with --seeds {sizes.seeds} "
+            f"--train-size {settings.train_size} --test-size {settings.test_size}."
+        )
         if options.dry_run:
-            output.estimate(benchmark.estimate())
+            estimate = benchmark.estimate()
+            if estimate.within(access.budget).calls < estimate.calls:
+                note = "That is more than the cap allows, so expect the run to be cut short."
+                estimate = dataclasses.replace(estimate, notes=(*estimate.notes, note))
+            output.estimate(estimate)
             return
         results = benchmark.run(announce)
 
-    output.say(f"\n{'method':<22}{'seeds':>6}{'calls':>8}{'accuracy':>10}  95% interval   spread over slices")
-    for row in results.summary():
-        interval = f"{row.low:.1%} to {row.high:.1%}"
-        figures = f"{len(row.seeds):>6}{row.calls:>8,.0f}{row.score:>10.1%}  {interval:<15}{row.slice_deviation:.1%}"
-        output.say(f"{row.name:<22}{figures}")
-    output.say(f"Cost: {results.calls_sent:,} calls, {dollars(results.usd)}.")
-    if not results.complete:
-        output.say(f"The cap cut this short, with {len(results.missing)} runs missing. Run it again to resume.")
+    output.say(_summary(results))
     output.say(f"Wrote {out / RESULTS_FILE} and {out / PAGE_FILE}.")
     output.result(results.to_dict())
+
+
+def _selecting_model(options: ModelOptions, max_tokens: int, budget: "Budget") -> "dspy.BaseLM":
+    """The model, with its price added to `budget`."""
+    from shotsmith.cli.models import connected
+    from shotsmith.oracles.pricing import Tariff
+
+    with connected(options, max_tokens) as access:
+        budget.prices |= access.budget_in_force().prices
+    if budget.usd is not None and not Tariff(access.lm, budget.prices).known:
+        raise InputError(
+            f"A dollar cap needs the price of {options.model}, which is not known. Give it in dollars a million "
+            "input and output tokens, as --select-price 0.15,0.60, or 0,0 for a server of your own."
+        )
+    return access.lm
+
+
+def _summary(results: "Results") -> str:
+    from shotsmith.oracles.progress import dollars
+
+    header = f"{'method':<22}{'seeds':>6}{'calls':>8}{'accuracy':>10}  {'95% interval':<18}spread over slices"
+    lines = ["", header] if results.runs else []
+    for row in results.summary():
+        interval = f"{row.low:.1%} to {row.high:.1%}"
+        figures = f"{len(row.seeds):>6}{row.calls:>8,.0f}{row.score:>10.1%}  {interval:<18}{row.slice_deviation:.1%}"
+        lines.append(f"{row.name:<22}{figures}")
+    if unanswerable := sum(run.unanswerable for run in results.runs):
+        lines.append(f"{unanswerable:,} test replies had no usable answer, and count as wrong.")
+    lines.append(f"Cost: {results.calls_sent:,} calls, {dollars(results.usd)}.")
+    if not results.complete:
+        lines.append(f"The cap cut this short; runs missing: {len(results.missing)}. The same command resumes it.")
+    return "\n".join(lines)

@@ -1,0 +1,128 @@
+"""Every method, on a scripted model whose scores mean nothing."""
+
+import bench_tasks
+import dspy
+import pytest
+import scripted
+
+from shotsmith.benchmarks.methods import METHODS, Entry, parse_entries
+from shotsmith.benchmarks.results import Settings
+from shotsmith.benchmarks.runner import Benchmark
+from shotsmith.benchmarks.sizes import Sizes, plan_sizes
+from shotsmith.benchmarks.tasks import get_task
+from shotsmith.errors import InputError
+from shotsmith.oracles.budget import Budget
+from shotsmith.oracles.oracle import Access
+from shotsmith.programs.content import demo_tokens
+
+K, TEST_ROWS = 3, 6
+MANUAL = [{"question": f"item {n}", "type": "human", "reasoning": "Count.", "answer": "0"} for n in (900, 903, 906)]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs methods for one seed. Checks that the engine, the results and the estimate agree on the cost."""
+    bench_tasks.use_scripted_encoder(monkeypatch)
+
+    def run(task, *names, **settings):
+        task, engine = get_task(task), scripted.Engine(bench_tasks.reply)
+        lm = dspy.LM("scripted/model", engine=engine, max_tokens=32)
+        access = Access(lm, Budget(prices={lm.model: (1, 2)}), tmp_path / "cache", num_threads=2, progress=False)
+        settings = Settings(task=task.name, model="", adapter="", k=K, train_size=24, test_size=TEST_ROWS, **settings)
+        entries = [entry.planned(30) for entry in parse_entries(names)]
+        splits = task.load(bench_tasks.write_tasks(tmp_path))
+        benchmark = Benchmark(task, splits, settings, entries, 1, access, tmp_path / "out", manual=MANUAL)
+        estimate = benchmark.estimate()
+        assert not engine.prompts
+        results = benchmark.run()
+        assert results.complete
+        assert results.calls_sent == len(engine.prompts) <= estimate.upper.calls
+        assert 0 < results.usd <= estimate.upper.usd
+        assert not any(each.unanswerable for each in results.runs)
+        return results.runs, engine
+
+    return run
+
+
+@pytest.mark.parametrize("task", ["trec", "gsm8k"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_is_tested_with_k_demos_and_its_calls_are_counted(run, task, method):
+    (result,), engine = run(task, method)
+    prompts = [scripted.items_in(prompt) for prompt in engine.prompts if "proposed_instruction" not in prompt]
+    tested = [demos for demos, query in prompts if query >= 5000]
+    assert len(tested) == len(result.scores) == TEST_ROWS
+    assert all(demo < 5000 for demos, _ in prompts for demo in demos)
+    assert {len(demos) for demos in tested} == {len(result.demos)}
+    # A search may find that no demos do best.
+    expected = {0} if method in ("zero-shot", "plan-and-solve") else {0, K} if METHODS[method].plans_calls else {K}
+    assert len(result.demos) in expected
+    assert max(len(demos) for demos, _ in prompts) <= K
+    if method != "random-pool":
+        assert result.calls == len(engine.prompts) - TEST_ROWS
+    if method in ("knn", "mmr", "random-pool"):
+        assert len(set(map(tuple, tested))) > 1
+
+
+def test_the_three_pools_of_feeders_table(run):
+    (full, mined, control), _ = run("trec", "random", "feeder", "random-pool", retriever="similar")
+    assert full.pool_size == 24 > mined.pool_size == control.pool_size
+    assert mined.calls > control.calls == 0
+
+
+@pytest.mark.parametrize("retriever", ["random", "diverse", "entropy", "inter_prompt"])
+def test_a_retriever_serves_the_methods_that_keep_a_pool(run, retriever):
+    (explora, subset), _ = run("trec", "explora", "graph-cut", retriever=retriever)
+    assert explora.pool_size >= K
+    assert subset.pool_size is None
+
+
+def test_auto_cot_uses_the_models_own_rationales(run):
+    (result,), _ = run("gsm8k", "auto-cot")
+    assert result.calls >= K
+    assert {demo["reasoning"] for demo in result.demos} == {"Count."}
+
+
+def test_plan_and_solve_gets_room_to_plan_on_a_label_task(run):
+    _, engine = run("trec", "plan-and-solve")
+    assert all("make a plan" in prompt for prompt in engine.prompts)
+    assert {request.config.max_tokens for request in engine.requests} == {256}
+
+
+def test_votes_sample_each_test_row_until_the_winner_is_safe(run):
+    _, engine = run("gsm8k", "bootstrap-rs", votes=5)
+    assert sum(scripted.items_in(prompt)[1] >= 5000 for prompt in engine.prompts) == 3 * TEST_ROWS
+
+
+def test_max_demo_tokens_binds_dspys_optimizers_too(run):
+    bound = K * demo_tokens({"question": "What is item 10?", "reasoning": "Count on on on on.", "answer": "1"})
+    _, engine = run("gsm8k", "bootstrap-rs", max_demo_tokens=bound)
+    assert {demo % 9 for prompt in engine.prompts for demo in scripted.items_in(prompt)[0]} <= set(range(6))
+
+
+def test_names_are_read_with_their_aliases_and_calls():
+    entries = parse_entries(["Zero_Shot", "MIPROv2@4800", "race", "race"])
+    assert [entry.planned(600) for entry in entries] == [("zero-shot", None), ("mipro", 4800), Entry("race", 600)]
+
+
+@pytest.mark.parametrize("names", [["lens"], ["random@5"], ["race@0"], ["race@many"], []])
+def test_a_bad_name_lists_the_good_ones(names):
+    with pytest.raises(InputError, match="race"):
+        parse_entries(names)
+
+
+@pytest.mark.parametrize(
+    ("names", "cap", "given", "planned"),
+    [
+        ("zero-shot random race", None, {}, Sizes(600, 3, 600, 300)),
+        ("zero-shot random race", 100_000, {}, Sizes(600, 3, 600, 300)),
+        ("zero-shot random race", 1000, {}, Sizes(130, 3, 600, 65)),
+        ("zero-shot random race", 300, {}, Sizes(100, 1, 600, 50)),
+        ("zero-shot random race", 300, {"votes": 5}, Sizes(30, 1, 600, 15)),
+        ("race explora", 1000, {"seeds": 2, "test_size": 50}, Sizes(150, 2, 600, 50)),
+        ("race explora", 300, {"seeds": 9, "test_size": 50}, Sizes(60, 9, 600, 50)),
+        ("race feeder", 500, {}, Sizes(130, 1, 130, 65)),
+        ("race", 300, {"test_size": 300}, Sizes(600, 3, 600, 300)),
+    ],
+)
+def test_sizes_follow_the_cap(names, cap, given, planned):
+    assert plan_sizes(parse_entries(names.split()), cap, k=6, **given) == planned

@@ -1,0 +1,102 @@
+"""The page and the plot, on made-up results."""
+
+import itertools
+import os
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+
+from shotsmith.benchmarks.methods import METHODS
+from shotsmith.benchmarks.page import plot_svg, write_page
+from shotsmith.benchmarks.results import Results, Run, Settings
+
+MARKUP = "</td><script>document.title = 'ran'</script><img src=x> [red]&amp; {{ 6 * 7 }}"
+
+
+def made_up(calls_by_method, text="Who?", **fields):
+    rng = np.random.default_rng(0)
+    settings = Settings(task="trec", model=text, adapter="PlainAdapter", k=1, train_size=600, test_size=300)
+    shared = {"usd": 0.25, "seconds": 2, "unanswerable": 0, "instructions": text, "demos": [{"question": text}]}
+    runs = [
+        Run(
+            method=method,
+            planned_calls=calls or None,
+            seed=seed,
+            calls=calls,
+            scores=(rng.random(300) < 0.4 + 0.03 * np.log1p(calls)).tolist(),
+            pool_size=321 if method == "knn" else None,
+            **shared,
+        )
+        for method, budgets in calls_by_method.items()
+        for calls in budgets
+        for seed in range(5)
+    ]
+    return Results(settings=settings, credit="Made up", runs=runs, **{"complete": True, **fields})
+
+
+def crowded():
+    searches = {name: [600] for name, method in METHODS.items() if method.plans_calls}
+    return made_up({name: [0] for name in METHODS} | searches | {"race": [150, 600, 1200], "mipro": [600, 4800]})
+
+
+def page_of(results, folder):
+    write_page(results, folder / "report.html")
+    return BeautifulSoup((folder / "report.html").read_bytes(), "html.parser")
+
+
+def test_the_table_has_each_methods_figures(tmp_path):
+    results = made_up({"knn": [0], "race": [1200]})
+    page, knn = page_of(results, tmp_path), results.summary()[0]
+    best, worst = ([cell.text for cell in row.select("th, td")] for row in page.select(".figures tbody tr"))
+    assert (best[0], best[3]) == ("race@1200", "1,200")
+    assert worst[:3] == ["knn", f"{knn.score:.1%}", f"{knn.low:.1%} to {knn.high:.1%}"]
+    assert worst[3:] == ["0", "5", f"±{knn.slice_deviation:.1%}", "321", "$1.25", "10 s"]
+    assert len(page.select(".demos")) == 10
+    assert "Made up" in page.text and "cut short" not in page.text
+    assert not page.select("script, link, [src], [href]")
+
+
+def test_a_run_cut_short_is_marked_even_with_nothing_to_show(tmp_path):
+    page = page_of(made_up({}, complete=False, missing=["race@600 (seed 0)"]), tmp_path)
+    assert "cut short" in page.select_one(".cut").text and "race@600 (seed 0)" in page.text
+
+
+def test_a_crowded_plot_keeps_labels_and_points_apart_and_calls_on_a_log_axis():
+    results = crowded()
+    panel = BeautifulSoup(plot_svg({"TREC": results}), "html.parser").select_one(".panel")
+    heights = sorted(float(label["y"]) for label in panel.select(".band text"))
+    places = {
+        point.title.text.partition(":")[0]: float(point.select("path")[0]["d"][1:].split()[0])
+        for point in panel.select(".point")
+    }
+    assert len(heights) + len(places) == len(results.summary())
+    assert min(b - a for a, b in itertools.pairwise(heights)) > 16
+    assert min(b - a for a, b in itertools.pairwise(sorted(places.values()))) > 5
+    doubling = (places["mipro@4800"] - places["race@1200"]) / 2
+    assert places["race@1200"] - places["race@150"] == pytest.approx(3 * doubling, abs=0.5)
+    assert all(abs(places[name] - places["race@1200"] + doubling) < doubling / 5 for name in places if "@600" in name)
+
+
+def test_the_plot_stands_alone_with_a_panel_for_each_entry():
+    svg = ElementTree.fromstring(plot_svg({MARKUP: crowded(), "b": made_up({"random": [0]}), "c": made_up({})}))
+    assert svg.tag == "{http://www.w3.org/2000/svg}svg"
+    assert svg.find("{*}rect").get("fill") == "#fff"
+    assert [panel[0].text for panel in svg.findall("{*}g[@class='panel']")] == [MARKUP, "b", "c"]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+def test_markup_in_a_row_stays_text_in_a_browser(tmp_path):
+    write_page(made_up({"race": [600]}, MARKUP), tmp_path / "report.html")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync --dump-dom"
+    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    address = (tmp_path / "report.html").as_uri()
+    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", address]
+    page = BeautifulSoup(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout, "html.parser")
+    assert page.title.text == "shotsmith bench: trec"
+    assert not page.select("script, img")
+    assert page.select_one(".demos td").text == page.select_one("dd").text == MARKUP
