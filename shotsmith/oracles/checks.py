@@ -54,7 +54,7 @@ class Variant:
 
     def alias(self, row: Row) -> str | None:
         """The shortcut's name for this variant on that row."""
-        return self.shortcut and ALIAS_PREFIX + digest(self._state, _spelled([row.inputs]))
+        return ALIAS_PREFIX + digest(self._state, _spelled([row.inputs])) if self.shortcut else None
 
     @cached_property
     def _state(self) -> str:

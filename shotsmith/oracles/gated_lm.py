@@ -58,7 +58,7 @@ def _gated_class(lm_class: type) -> type:
 def gated_copy(lm: dspy.BaseLM, gate: Gatekeeper) -> dspy.BaseLM:
     copy = lm.copy()
     if not isinstance(copy, _Gated):
-        copy.__class__ = _gated_class(type(lm))
+        copy.__class__ = _gated_class(lm.__class__)
     copy.gate, copy.num_retries = gate, 0
     return copy
 

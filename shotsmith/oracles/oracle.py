@@ -69,7 +69,7 @@ class Access:
     def budget_in_force(self) -> Budget:
         if self.budget and self.is_capped:
             return self.budget
-        return Budget(calls=DEFAULT_CALLS, prices=self.budget and self.budget.prices)
+        return Budget(calls=DEFAULT_CALLS, prices=self.budget.prices if self.budget else None)
 
     def models_of(self, program: dspy.Module) -> list[dspy.BaseLM]:
         """The model that each predictor will call."""

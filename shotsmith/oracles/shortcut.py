@@ -26,7 +26,7 @@ class Shortcut:
         self._adapter, self._signature, config = adapter, predictor.signature, predictor.config
         self._asked_signature = adapter._call_preprocess(lm, dict(config), predictor.signature, {})
         self.state = digest(
-            [dspy.__version__, _source_of(type(adapter)), repr(vars(adapter)), bounded],
+            [dspy.__version__, _source_of(adapter.__class__), repr(vars(adapter)), bounded],
             [identity(lm, config), repr(generation_options(lm, config)), getattr(lm, "use_developer_role", False)],
             [lm.supports_response_schema, sorted(lm.supported_params), list(self._asked_signature.fields)],
             [predictor.signature.instructions, repr(predictor.signature.fields)],

@@ -6,12 +6,18 @@ import re
 import dspy
 import pytest
 from faulty import ENGINES, KEY, chosen, race, score
-from scripted import Colour, Engine, Server, chance, items_in, learner
+from scripted import Engine, Server, chance, items_in, learner
 
 from shotsmith import Budget
 from shotsmith.errors import ModelError
 
 pytestmark = pytest.mark.parametrize("engine", ENGINES)
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(monkeypatch):
+    """LiteLLM otherwise fetches a list of Anthropic's beta headers at its first call."""
+    monkeypatch.setenv("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
 
 
 def prompt_of(handler):
@@ -165,5 +171,5 @@ def test_claudes_thinking_budget_is_reserved_too(engine):
 
     with Server(fault=thinks_to_the_limit) as server:
         lm = api.lm(server, engine=engine, max_tokens=500, reasoning_effort="low")
-        result = score(lm, program=dspy.Predict(Colour), budget=Budget(tokens=2000))
-    assert result.tokens <= 2000
+        result = score(lm, budget=Budget(tokens=6500))
+    assert 0 < result.tokens <= 6500
