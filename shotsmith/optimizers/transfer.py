@@ -103,8 +103,9 @@ class Transfer(Race):
 
     def blank(self, program: dspy.Module) -> dspy.Module:
         """The program with no LM, and without the demos that enter the race as candidates."""
-        cleared: dict[str, list[Any]] = {name: [] for name in chosen_predictors(program, self.settings.predictors)}
-        return with_demos(_unbound(program), self._source.demos | cleared)
+        raced = chosen_predictors(program, self.settings.predictors)
+        kept = {name: list(map(dspy.Example, demos)) for name, demos in self._source.demos.items()}
+        return with_demos(_unbound(program), kept | {name: [] for name in raced})
 
     def _split(self, job: Job, train: list[Row], validation: list[Row] | None) -> None:
         job.split(train, validation, k=0, most_items=self.validation_size)  # the source's demos make up the pool
