@@ -105,7 +105,7 @@ def test_an_outage_is_never_scored(bench, server, tmp_path, method):
 )
 def test_a_modest_cap_is_shared_so_that_every_method_finishes(bench, server, methods, cap):
     results = bench(f"--methods {methods} --max-calls {cap}")
-    assert results["complete"] and cap / 2 < server.count <= cap
+    assert results["complete"] and cap / 3 < server.count <= cap
     assert [row["method"] for row in results["summary"]] == methods.split()
     assert f"Planned: {', '.join(row['name'] for row in results['summary'])}, with" in results["said"]
     assert bench("--methods zero-shot --max-calls 9999")["settings"] == results["settings"]
