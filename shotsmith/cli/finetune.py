@@ -17,7 +17,7 @@ def command(
     out: Annotated[Path, Option(help="The folder for the tuned model.")] = Path("shotsmith-model"),
     iterations: Annotated[int, Option(min=1, help="Times to mine and tune, each with the model of the last.")] = 1,
     lora: Annotated[bool, Option("--lora/--full", help="Train low-rank adapters, or every weight.")] = True,
-    epochs: Annotated[float | None, Option(help="Passes over the pool.  [default: 3]")] = None,
+    epochs: Annotated[float | None, Option(help="Passes over the pool.  [default: 2]")] = None,
     learning_rate: Annotated[float | None, Option(help="The peak.  [default: 1e-3, or 1e-4 with --full]")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="Rows in one update.  [default: 8]")] = None,
     depth: Annotated[int, Option(min=1, help="Levels of the sufficiency tree. More give a smaller pool.")] = 1,

@@ -16,7 +16,7 @@ class Tuning:
     """The training settings. `finetune` describes them."""
 
     lora: bool = True
-    epochs: float = 3
+    epochs: float = 2
     learning_rate: float | None = None
     batch_size: int = 8
 

@@ -116,7 +116,8 @@ class TuningJob:
         self._in_place = Path(lm.source).resolve() == Path(self.out).expanduser().resolve()
         self._folder = ModelFolder(self.out, self._name(lm, [row.example for row in rows]), overwrite=self.overwrite)
         self._lm = lm
-        base = self._model(0) if self._folder.steps is not None else lm
+        # A job that was stopped while it replaced its own model has the original only as a copy.
+        self._base = base = self._model(0) if self._folder.steps is not None else lm
         fits = {
             row.name: all(each.length <= base.context_length for each in lessons_of(self.program, [row.example], base))
             for row in rows
@@ -128,10 +129,11 @@ class TuningJob:
 
     def estimate(self) -> Estimate:
         """The calls of mining and the test, with an empty cache. It sends nothing."""
-        cost = self._feeder(self._lm, 1).estimate_mining(self.program, self._rows)
+        cost = self._feeder(self._base, 1).estimate_mining(self.program, self._rows)
         cost = cost.times(self.iterations, self.iterations)
         if self.testset is not None:
-            cost += estimate_comparison({"": self.program}, self.testset, self.metric, self.access).times(2, 2)
+            access = dataclasses.replace(self.access, lm=self._base)
+            cost += estimate_comparison({"": self.program}, self.testset, self.metric, access).times(2, 2)
         return cost.within(self.access.budget)
 
     def run(self) -> Tuned:
