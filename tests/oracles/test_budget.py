@@ -199,14 +199,14 @@ def test_a_dollar_cap_needs_a_price_for_the_student_and_for_the_judge():
 
 
 @both_engines
-def test_a_time_cap_ends_a_run_whose_server_hangs(engine):
+def test_a_time_cap_ends_a_run_whose_server_hangs(engine, tmp_path):
     released = threading.Event()
     with Server(fault=after(3, lambda handler: released.wait(60))) as server:
-        score(server.lm(engine=engine), 1)  # so that loading the client is not on the clock
+        score(server.lm(engine=engine), 1, cache_dir=tmp_path)  # so that loading the client is not on the clock
         result = score(server.lm(engine=engine), 30, budget=Budget(seconds=1), num_threads=4)
         assert server.busy == 4
         released.set()
-    assert (result.stop_reason, result.rows) == ("budget", 3)
+    assert (result.stop_reason, result.rows) == ("budget", 2)
     assert result.calls == server.count - 1 == 6
     assert result.tokens > 4 * 1024  # the abandoned requests may yet be billed
 
