@@ -4,6 +4,7 @@ import pytest
 from command import shotsmith  # noqa: F401
 
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
 
 
 @pytest.fixture(autouse=True)

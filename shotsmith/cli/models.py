@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import dspy
+from dspy.clients.backend_selection import resolve
 from dspy.clients.lm import _is_openai_reasoning_model
+from dspy.lm15 import LM15Error
 from dspy.utils.exceptions import LMError
 
 from shotsmith.cli.options import ModelOptions
@@ -44,11 +46,14 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
     if options.api_base:
         if not options.api_base.startswith(("http://", "https://")):
             raise InputError(f"--api-base is {options.api_base!r}. Give an address such as http://localhost:8000/v1.")
-        model = model if "/" in model else f"openai/{model}"
+        model = model if _names_a_provider(model) else f"openai/{model}"
         settings |= {"api_base": options.api_base, "model_type": "chat"}
         # Clients insist on a key, and most servers of one's own take any.
         if not os.environ.get(f"{model.partition('/')[0].upper()}_API_KEY"):
             settings["api_key"] = "none"
+    elif model.startswith("hosted_vllm/") and not os.environ.get("HOSTED_VLLM_API_BASE"):
+        # LiteLLM would send the rows to OpenAI's address.
+        raise InputError(f"{model} is on a server of your own. Give its address with --api-base.")
     if options.timeout:
         settings["timeout"] = options.timeout
     try:
@@ -58,6 +63,17 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
     except (ValueError, LMError) as error:
         raise InputError(f"Cannot use the model {model!r}: {error}") from None
     return lm
+
+
+def _names_a_provider(model: str) -> bool:
+    """Whether what precedes the slash is a provider, as in openai/gpt-4.1, or an owner, as in Qwen/Qwen3-8B."""
+    if "/" not in model:
+        return False
+    with contextlib.suppress(LM15Error, ValueError, LMError):
+        return bool(resolve(dspy.LM(model)))
+    import litellm
+
+    return model.partition("/")[0] in litellm.provider_list
 
 
 @contextlib.contextmanager

@@ -182,6 +182,22 @@ def test_a_mistake_gets_a_message_and_a_status_before_any_call(shotsmith, server
     assert "Traceback" not in ran.err
 
 
+@pytest.mark.parametrize(
+    ("model", "sent"),
+    [("mine", "mine"), ("Qwen/Qwen3-8B", "Qwen/Qwen3-8B"), ("hosted_vllm/Qwen/Qwen3-8B", "Qwen/Qwen3-8B")],
+)
+def test_a_server_gets_the_name_that_it_knows_its_model_by(shotsmith, server, rows, model, sent):
+    assert shotsmith("mine", rows, *served_by(server, model), "--max-calls", 2).status == 0
+    assert {body["model"] for body in server.bodies} == {sent}
+
+
+def test_a_model_of_ones_own_needs_an_address(shotsmith, rows):
+    ran = shotsmith("compile", rows, "--model", "hosted_vllm/mine", "--dry-run")
+
+    assert ran.status == 2
+    assert "--api-base" in ran.err
+
+
 def test_a_bad_key_has_its_own_status_and_is_not_shown(shotsmith, rows, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
     with Server(fault=lambda _, reply: reply.fail(401, "Bad key sk-very-secret", "invalid_api_key")) as server:
