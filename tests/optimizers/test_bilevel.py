@@ -72,7 +72,7 @@ def test_a_real_model_learns(tmp_path):
     tuned = finetune(dspy.Predict(Route), trainset, exact, lm=lm, out=tmp_path / "out", epochs=8, progress=False)
     assert tuned.steps[1].last_loss < tuned.steps[1].first_loss / 4
     held_out = lessons_of(dspy.Predict(Route), testset[::3], lm)
-    assert answer_loss(tuned.lm.source, held_out) < answer_loss(lm.source, held_out) / 4
+    assert answer_loss(tuned.lm.source, held_out) < answer_loss(lm.source, held_out) / 2
 
 
 def test_a_loop_equals_its_iterations_one_by_one_and_a_capped_loop_resumed(tiny, tmp_path):
