@@ -1,0 +1,84 @@
+"""The manual's code runs as printed, on a scripted server in place of hosted models and a tiny local one."""
+
+import re
+import shlex
+from pathlib import Path
+
+import dspy
+import pytest
+from bench_tasks import reply, use_scripted_encoder, write_tasks
+from command import write_rows
+from scripted import Colour, Server, exact, learner, make_rows
+from tiny_model import write_tiny_model
+
+from shotsmith.benchmarks import tasks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "\n".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    # A line with a placeholder in capitals, such as DATA, is for the reader to fill in.
+    return [line for line in lines if line.startswith("shotsmith ") and not re.search(r"\b[A-Z]{4,}\b", line)]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    use_scripted_encoder(monkeypatch)
+    data = write_tasks(tmp_path / "data")
+    monkeypatch.setattr(tasks, "download", lambda name: data / name)
+    construct = dspy.LM.__init__
+
+    with Server(lambda prompt: reply(prompt) if "location" in prompt else learner(prompt)) as running:
+
+        def redirected(lm, model, **settings):
+            if isinstance(settings.get("engine", ""), str):
+                settings |= {"api_base": running.url, "api_key": "none", "model_type": "chat"}
+            construct(lm, model, **settings)
+
+        monkeypatch.setattr(dspy.LM, "__init__", redirected)
+        yield running
+    dspy.configure(lm=None, adapter=None)
+
+
+def with_tiny_model(text):
+    if SMALL_MODEL in text and not Path("tiny").exists():
+        write_tiny_model(Path("tiny"))
+    return text.replace(SMALL_MODEL, "tiny")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_blocks_run_in_order(page, server):
+    dspy.configure(lm=server.lm())
+    rows = {"trainset": make_rows(45), "valset": make_rows(21, 100), "testset": make_rows(12, 200)}
+    names = {"program": dspy.Predict(Colour), "metric": exact, **rows}
+    code = "\n".join(blocks(page, "python"))
+
+    exec(compile(with_tiny_model(code), page.name, "exec"), names)
+
+    assert (server.count > 0) == (".compile(" in code)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_commands_run_in_order(page, server, shotsmith):
+    write_rows(Path("tickets.csv"), 24)
+    write_rows(Path("new-tickets.csv"), 6, start=100)
+    Path("my_app.py").write_text("from scripted import Colour as Router, exact as same_team\n")
+
+    for line in commands(page):
+        ran = shotsmith(*shlex.split(with_tiny_model(line), comments=True)[1:])
+        assert ran.status == 0, (line, ran.err)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+
+    assert [target for target in targets if not (page.parent / target).exists()] == []
