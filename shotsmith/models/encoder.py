@@ -49,15 +49,15 @@ def encode_cached(texts: Sequence[str], embedder: Embedder, cache_dir: PathLike 
     keys = {text: hashlib.sha256(f"{embedder}\0{text}".encode()).hexdigest() for text in texts}
     try:
         with diskcache.Cache(str(folder), disk=RawDisk, eviction_policy="none", cull_limit=0) as store:
-            found = {text: store.get(key, retry=True) for text, key in keys.items()}
+            found = {text: store.get(key) for text, key in keys.items()}
             missing = [text for text, vector in found.items() if vector is None]
             for start in range(0, len(missing), _CHUNK):
                 chunk = missing[start : start + _CHUNK]
                 found.update(zip(chunk, map(np.ndarray.tobytes, encode(chunk, embedder)), strict=True))
-                with store.transact(retry=True):
+                with store.transact():
                     for text in chunk:
                         store.set(keys[text], found[text])
-    except (OSError, sqlite3.Error) as error:
+    except (OSError, sqlite3.Error, diskcache.Timeout) as error:
         raise StorageError(f"Cannot use the embeddings in {folder}: {error}. Delete it, or set cache_dir.") from None
     return np.frombuffer(b"".join(found[text] for text in texts), dtype=np.float32).reshape(len(texts), -1)
 

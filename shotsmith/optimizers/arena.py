@@ -50,16 +50,18 @@ class Arena:
         self._results: dict[Demos, dict[int, _Result]] = defaultdict(dict)
         self._last_batch = (Cost(), 0)
 
-    def stock(self, k: int, *, most: int, most_traced: int, given: Sequence[Candidate] = ()) -> None:
-        """After those `given`, make up to `most` candidates from the pool, or `most_traced` if they need a teacher."""
+    def stock(self, k: int, *, most: int, most_traced: int, given: Sequence[Candidate] = ()) -> bool:
+        """After those `given`, make up to `most` candidates from the pool, or `most_traced` if they need a teacher.
+
+        The teacher gets a third of the budget. Returns whether that left it short of the traces wanted.
+        """
         asked = {content_key(candidate.values, self._items[0].inputs) for candidate in given}
         fresh = (Candidate.from_row(row, self.job) for row in self.job.pool if row.key not in asked)
         rows = list(islice((candidate for candidate in fresh if candidate.tokens <= self._max_length), max(most, k)))
         self.require_room([*given, *rows], k)
-        wanted = min(len(rows), max(most_traced, k))
+        wanted, share = min(len(rows), max(most_traced, k)), max(k, self.affordable() / 3)
         try:
             if not all(candidate.complete for candidate in rows):
-                share = max(k, self.affordable() / 3)
                 self.teacher.gather(rows, wanted, min(ATTEMPTS_PER_TRACE * wanted, share))
                 self.teacher.gather(rows, k, min(ATTEMPTS_PER_DEMO * k, share))
         finally:  # so that a run cut here still has candidates to return
@@ -69,6 +71,7 @@ class Arena:
             while partial and not self.has_room(self.candidates, k):
                 self.candidates.append(partial.pop(0))
         self.require_room(self.candidates, k)
+        return len(complete) < wanted and self.teacher.attempts + 1 > share
 
     def stock_whole_pool(self) -> None:
         """Make every row of the pool a candidate, under its own id. Completing them is left to the caller."""

@@ -72,7 +72,8 @@ class _ExploraRun(Run):
     def search(self) -> None:
         arena, own, settings, rng = self.arena, self._own, self.settings, self.rng
         item_vectors = settings.embed(self.job.items)  # first, so that a missing encoder costs no calls
-        arena.stock(self.k, most=own.pool_size, most_traced=_TRACES_PER_DEMO * self.k)
+        if arena.stock(self.k, most=own.pool_size, most_traced=_TRACES_PER_DEMO * self.k):
+            self.stop_reason = "budget"
         vectors = settings.embed([candidate.row for candidate in arena.candidates])
         drawn = draw_candidates(
             vectors, k=self.k, count=own.candidates, rng=rng, lengths=arena.lengths, max_length=settings.max_length

@@ -10,7 +10,7 @@ import numpy as np
 from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.base import Optimizer
-from shotsmith.optimizers.candidates import ATTEMPTS_PER_TRACE
+from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.mine import Mine, Mining
@@ -116,7 +116,8 @@ class Feeder(Optimizer):
         return job
 
     def _split(self, job: Job, train: list[Row], validation: list[Row] | None) -> None:
-        most_items = BASELINE_ITEMS if validation else min(BASELINE_ITEMS, max(1, len(train) // 5))
+        valset_serves = validation and len({row.key for row in train} - {row.key for row in validation}) >= self.k
+        most_items = BASELINE_ITEMS if valset_serves else min(BASELINE_ITEMS, max(1, len(train) // 5))
         job.split(train, validation, k=self.k, most_items=most_items)
 
     def _start(self, arena: Arena) -> Run:
@@ -167,6 +168,7 @@ class _FeederRun(Run):
         self._mine.dig(self.rng)
         attempts = arena.teacher.attempts + ATTEMPTS_PER_TRACE * wanted
         arena.teacher.gather([arena.candidates[row] for row in self.pool()], wanted, attempts)
+        arena.teacher.gather(arena.candidates, self.k, arena.teacher.attempts + ATTEMPTS_PER_DEMO * self.k)
         self.ranking = self.fallback()
 
     def fallback(self) -> list[Demos]:

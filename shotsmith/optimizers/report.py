@@ -15,7 +15,7 @@ logger = logging.getLogger("shotsmith")
 
 _STOPS = {
     "settled": "It stopped early: more checks would not tell the candidates apart.",
-    "budget": "The search used the budget that it planned for.",
+    "budget": "The budget set the size of the search. A larger one would search further.",
 }
 _DETAILS = {
     "pool": "Pool: {kept:,} of {of:,} rows kept.",

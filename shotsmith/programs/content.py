@@ -8,7 +8,7 @@ from typing import Any
 from dspy.adapters.utils import serialize_for_json
 
 _TOKEN = re.compile(r"[A-Za-z]{1,4}|\S")
-_MEDIA = re.compile(r"data:[\w.+/-]+;base64,[A-Za-z0-9+/=]+")
+_MEDIA = re.compile(r"media_type\W+[\w.+/-]+\W+data\W+[A-Za-z0-9+/=]+")  # as DSPy serialises an image or a sound
 _MEDIA_TOKENS = 1000  # about what providers charge for an image, whatever the length of its encoding
 
 

@@ -182,7 +182,7 @@ def test_a_teacher_writes_the_traces_with_its_own_model(kind, wrap):
 @every_optimizer
 def test_a_weak_teacher_keeps_trying_until_it_has_k_traces(kind):
     def seldom_right(prompt):
-        return always_right(prompt) if items_in(prompt)[1] % 5 == 0 else always_wrong(prompt)
+        return always_right(prompt) if items_in(prompt)[1] % 5 == 1 else always_wrong(prompt)
 
     compiled = compile_with(kind, model(seldom_right), dspy.ChainOfThought(Colour), make_rows(90), k=4)
     assert ["reasoning" in demo for demo in compiled.predict.demos] == [True] * 4

@@ -276,7 +276,7 @@ def test_only_the_named_predictors_change(kind):
 
 @every_optimizer
 def test_bootstrapped_reasoning_survives_the_cache_and_saving(kind, tmp_path):
-    lm, program = model(), dspy.ChainOfThought(Colour)
+    lm, program = model(always_right), dspy.ChainOfThought(Colour)
     compile_with(kind, lm, program)
     cached = compile_with(kind, lm, program)
     assert cached.report.calls == 0
