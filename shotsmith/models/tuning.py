@@ -69,4 +69,4 @@ def require_extra() -> None:
         try:
             import_module(package)
         except ImportError:
-            raise InputError(f"Fine-tuning needs {package}. Install it: pip install 'shotsmith[finetune]'") from None
+            raise InputError(f"Fine-tuning needs {package}. In the clone, run: pip install '.[finetune]'") from None

@@ -15,14 +15,12 @@ from shotsmith.optimizers.forecast import Plan, cost_of_checks, refuse_if_uncapp
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.run import BASELINE_ITEMS, KEPT_SETS, Run
-from shotsmith.optimizers.settings import Settings, require_whole
+from shotsmith.optimizers.settings import Settings
 from shotsmith.oracles.budget import Budget
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.oracle import Access, Oracle
 from shotsmith.programs.retrieval import Method
 from shotsmith.storage import PathLike
-
-__all__ = ["Optimizer", "require_whole"]
 
 
 class Optimizer(Teleprompter):

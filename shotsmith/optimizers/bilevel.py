@@ -13,13 +13,13 @@ import dspy
 from shotsmith.errors import InputError
 from shotsmith.models.local import LocalLM
 from shotsmith.models.tuning import Lesson, Tuning, require_extra
-from shotsmith.optimizers.base import require_whole
 from shotsmith.optimizers.comparison import Comparison, estimate_comparison, run_comparison
 from shotsmith.optimizers.feeder import Feeder
 from shotsmith.optimizers.model_folder import ModelFolder
 from shotsmith.optimizers.pool import Pool, row_id
 from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.rows import distinct, listed, read_rows
+from shotsmith.optimizers.settings import require_whole
 from shotsmith.optimizers.tuned import MiningStep, Tuned, TuningStep, read_step
 from shotsmith.oracles.budget import Budget
 from shotsmith.oracles.cache import digest

@@ -217,6 +217,6 @@ def test_bad_input_is_refused_before_anything_is_written(tiny, tmp_path, setting
 @pytest.mark.parametrize("package", ["peft", "accelerate"])
 def test_a_missing_extra_is_named_before_any_mining(tiny, tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(InputError, match=r"pip install 'shotsmith\[finetune\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[finetune\]'"):
         tune(tiny, tmp_path / "out")
     assert not list(tmp_path.iterdir())

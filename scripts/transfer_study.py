@@ -1,0 +1,62 @@
+"""Is it worth moving demos from a small model, or better to search again on the target?
+
+    python scripts/transfer_study.py trec --data-dir DATA --source HuggingFaceTB/SmolLM2-135M-Instruct \
+        --target HuggingFaceTB/SmolLM2-360M-Instruct
+
+Every reply is cached, so an interrupted run resumes.
+"""
+
+import argparse
+import random
+from collections import defaultdict
+from pathlib import Path
+
+import dspy
+
+from shotsmith import LocalLM, PlainAdapter, Race, compare, transfer
+from shotsmith.benchmarks.tasks import get_task
+from shotsmith.optimizers.intervals import student_interval
+
+SOURCE_CHECKS, TRAIN_ROWS = 600, 600
+VERIFIED = "verified, 200 calls"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task")
+    parser.add_argument("--source", required=True)
+    parser.add_argument("--target", required=True)
+    parser.add_argument("--data-dir", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--test-size", type=int, default=300)
+    arguments = parser.parse_args()
+
+    task = get_task(arguments.task)
+    train, test = task.load(arguments.data_dir)
+    test = random.Random(0).sample(test, len(test))[: arguments.test_size]
+    source, target = (LocalLM(name, max_tokens=task.max_tokens) for name in (arguments.source, arguments.target))
+    dspy.configure(adapter=PlainAdapter())
+    scores = defaultdict(list)
+    for seed in range(arguments.seeds):
+        rows = random.Random(seed).sample(train, len(train))[:TRAIN_ROWS]
+        found = Race(task.metric, checks=SOURCE_CHECKS, lm=source, seed=seed).compile(task.program(), rows)
+        programs = {
+            "copied": transfer(found, to=target),
+            VERIFIED: transfer(found, to=target, metric=task.metric, valset=rows, checks=200, seed=seed),
+        }
+        for checks in (200, 400):
+            search = Race(task.metric, checks=checks, lm=target, seed=seed)
+            programs[f"from scratch, {checks} calls"] = search.compile(task.program(), rows)
+        comparison = compare(programs, test, task.metric, lm=target)
+        for name in programs:
+            scores[name].append(100 * comparison[name].score)
+
+    print("| On the target | Accuracy, with its 95% interval over seeds | Verified less this |\n| --- | --- | --- |")
+    for name, own in scores.items():
+        lead = student_interval([ours - theirs for ours, theirs in zip(scores[VERIFIED], own, strict=True)])
+        paired = "" if name == VERIFIED else "{:+.1f} ({:+.1f} to {:+.1f})".format(*lead)
+        print(f"| {name} | {'{:.1f} ({:.1f} to {:.1f})'.format(*student_interval(own))} | {paired} |")
+
+
+if __name__ == "__main__":
+    main()
