@@ -37,7 +37,7 @@ from shotsmith.programs.retrieval import Retrieval, Retriever
 MODEL = "openai/gpt-4o-mini"
 SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIMIZERS = ("Race", "Explora", "Feeder")
-USUAL_ROWS, THREADS, LATENCY, REPEATS = 300, 32, 0.1, 5
+USUAL_ROWS, THREADS, LATENCY, REPEATS = 300, 32, 0.1, 3
 WORDS = ["order", "parcel", "late", "refund", "card", "login", "broken", "invoice", "size", "app", "email", "twice"]
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -181,7 +181,8 @@ def features() -> None:
 def concurrency_case(url: str, name: str, seed: int) -> float:
     connect(url)
     rows, program = make_rows(1000), dspy.Predict(scripted.Colour)
-    optimizer(name, cache_dir="warm", seed=seed, budget=shotsmith.Budget(calls=1)).compile(program, rows[:20])
+    warm_up = optimizer(name, cache_dir="warm", embedder=scripted.embed, budget=shotsmith.Budget(calls=1))
+    warm_up.compile(program, rows[:20])
     search = optimizer(name, num_threads=THREADS, seed=seed, embedder=scripted.embed)
     return timed(lambda: search.compile(program, rows)) / (search.report.calls * LATENCY / THREADS)
 
@@ -252,8 +253,11 @@ def scale() -> None:
 def retrieval_case(method: str, count: int) -> str:
     vectors = np.random.default_rng(0).normal(size=(count, 384)).astype(np.float32)
     pool = [dict(row) for row in make_rows(count)]
-    spec = Retrieval(method=method, k=6, inputs=["question"], embedder=None, pool=pool)
-    retrieve = Retriever(spec, lambda texts: vectors if len(texts) > 1 else vectors[[len(texts[0])]])
+
+    def look_up(texts: list[str]) -> np.ndarray:
+        return vectors if len(texts) > 1 else vectors[[len(texts[0])]]
+
+    retrieve = Retriever(Retrieval(method=method, k=6, inputs=["question"], embedder=look_up, pool=pool))
     retrieve({"question": "warm up"})
     return spread([1e3 * timed(lambda n=n: retrieve({"question": "x" * n})) for n in range(1, 101)], 1)
 

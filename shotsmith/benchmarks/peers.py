@@ -16,6 +16,7 @@ from shotsmith.errors import InputError
 from shotsmith.optimizers.report import Spending
 from shotsmith.oracles.budget import Halt
 from shotsmith.oracles.oracle import Access, Oracle
+from shotsmith.oracles.progress import logging_only
 from shotsmith.programs.content import demo_tokens
 
 # Rows that hold their answers need no traces, and one is the fewest that random search allows.
@@ -134,11 +135,6 @@ def require_optuna() -> None:
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """The peers print every score and draw a bar for every candidate."""
-    logger = logging.getLogger("dspy")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logger.setLevel(level)
+    sink = io.StringIO()
+    with logging_only(logging.CRITICAL, "dspy"), contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
+        yield

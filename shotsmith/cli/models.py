@@ -21,6 +21,7 @@ from shotsmith.optimizers.forecast import require_a_cap
 from shotsmith.oracles.budget import DEFAULT_CALLS, Budget
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.progress import logging_only
 from shotsmith.programs.plain_adapter import PlainAdapter
 
 _ADAPTERS = {
@@ -86,11 +87,10 @@ def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[
     prices = {lm.model: _price(options.price)} if options.price else {}
     budget = Budget(calls=options.max_calls, usd=options.max_usd, seconds=options.max_seconds, prices=prices)
     threads = options.threads or (_LOCAL_THREADS if isinstance(lm, LocalLM) else 32)
-    # The command prints its reports, which say all that these loggers would.
-    for logger in ("shotsmith", "dspy.clients.lm"):
-        logging.getLogger(logger).setLevel(logging.ERROR)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
-    with dspy.context(adapter=_ADAPTERS[name]() if name else dspy.settings.adapter):
+    adapter = _ADAPTERS[name]() if name else dspy.settings.adapter
+    # The command prints its reports, which say all that these loggers would.
+    with dspy.context(adapter=adapter), logging_only(logging.ERROR, "shotsmith", "dspy.clients.lm"):
         yield Access(lm, budget, options.cache_dir, threads, options.patience)
 
 

@@ -15,7 +15,7 @@ from shotsmith.oracles.estimate import Estimate, cost_of_a_check, rehearse
 from shotsmith.oracles.oracle import Access
 from shotsmith.programs.content import as_text
 from shotsmith.programs.self_consistency import SelfConsistency
-from shotsmith.programs.structure import all_predictors, with_demos
+from shotsmith.programs.structure import all_predictors, modules_of, with_demos
 
 _SAMPLES = 5
 _UNSEEN_FIELD = "word " * 100
@@ -82,7 +82,7 @@ def refuse_if_uncapped(
 
 
 def _calls_in_sight(program: dspy.Module) -> int:
-    votes = math.prod(module.n for _, module in program.named_sub_modules(SelfConsistency))
+    votes = math.prod(module.n for module in modules_of(program) if isinstance(module, SelfConsistency))
     return len(all_predictors(program)) * votes
 
 

@@ -61,6 +61,10 @@ class Spending:
             self.notes.append(
                 "Most replies did not parse. A small model may need dspy.configure(adapter=PlainAdapter())."
             )
+        if oracle.exhausted and gate.budget.bounds_tokens and not (self.calls or self.cached):
+            worst = gate.courier.last_bound
+            size = f"{worst.tokens:,} tokens and {dollars(worst.usd)}"
+            self.notes.append(f"Nothing was sent: one request may take {size}. Raise the cap, or lower max_tokens.")
         if oracle.exhausted:
             self.stop_reason, self.cut_short = "budget", True
             logger.warning("The budget ran out after %d calls. The result is the best so far.", self.calls)

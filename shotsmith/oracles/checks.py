@@ -48,8 +48,11 @@ class Variant:
             self._questions[fields] = {content_key(demo, fields) for demos in self.demos.values() for demo in demos}
         if row.key not in self._questions[fields]:
             return self
+        # A later predictor's demo from the same run holds the answer but not the question. It has the same place.
+        lists = self.demos.values()
+        own = {(len(demos), i) for demos in lists for i, d in enumerate(demos) if content_key(d, fields) == row.key}
         return self.using(
-            {name: [d for d in demos if content_key(d, fields) != row.key] for name, demos in self.demos.items()}
+            {name: [d for i, d in enumerate(ds) if (len(ds), i) not in own] for name, ds in self.demos.items()}
         )
 
     def alias(self, row: Row) -> str | None:

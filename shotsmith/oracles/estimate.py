@@ -23,7 +23,7 @@ from shotsmith.programs.adapter_wrapper import AdapterWrapper, Call
 from shotsmith.programs.content import as_text, rough_tokens
 from shotsmith.programs.labels import closed_set
 from shotsmith.programs.self_consistency import SelfConsistency
-from shotsmith.programs.structure import all_predictors, clone, run_program
+from shotsmith.programs.structure import all_predictors, clone, modules_of, run_program
 
 _UNSEEN_TEXT = "word " * 100  # stands in for an output that the rows do not hold, such as a rationale
 _LONGEST_REHEARSAL = 200  # calls; a loop that waits for a real answer would never end
@@ -137,7 +137,7 @@ def rehearse(
     program = clone(program)
     for predictor in all_predictors(program):
         predictor.lm = access.lm or predictor.lm
-    for _, module in program.named_sub_modules():
+    for module in modules_of(program):
         if isinstance(module, SelfConsistency):
             module.early_stop = False  # made-up votes always agree; real ones may not
     escort = Escort(_Understudy, lambda: understudy)

@@ -1,7 +1,6 @@
 """Runs batches of checks. All model traffic of every optimizer, benchmark and transfer passes through here."""
 
 import contextlib
-import logging
 import math
 import time
 from collections import Counter
@@ -22,15 +21,13 @@ from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.gate import Gate, Receipt
 from shotsmith.oracles.gated_lm import GatingAdapter
 from shotsmith.oracles.metric import Metric, as_score
-from shotsmith.oracles.progress import dollars, progress_bar, without_repeats
+from shotsmith.oracles.progress import progress_bar, without_repeats
 from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.oracles.workers import run_all
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.sampling import Sampling
 from shotsmith.programs.structure import all_predictors, clone, run_program
 from shotsmith.storage import PathLike
-
-logger = logging.getLogger("shotsmith")
 
 UNPARSABLE = "unparsable"
 _UNANSWERABLE = {
@@ -113,12 +110,8 @@ class Oracle:
                 gate.stop()
         if gate.error:
             raise gate.error from None
-        if oracle.exhausted and not gate.asked.calls:
-            if gate.courier.last_failure:
-                raise gate.courier.last_failure from None  # the cap went on retries alone: the server is the cause
-            if gate.budget.bounds_tokens and not gate.sent.calls and (worst := gate.courier.last_bound).calls:
-                size = f"{worst.tokens:,} tokens and {dollars(worst.usd)}"
-                logger.warning("Nothing was sent: one request may take %s. Raise the cap, or lower max_tokens.", size)
+        if oracle.exhausted and not gate.asked.calls and gate.courier.last_failure:
+            raise gate.courier.last_failure from None  # the cap went on retries alone: the server is the cause
 
     @property
     def seconds(self) -> float:

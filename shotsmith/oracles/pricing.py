@@ -1,6 +1,7 @@
 """What a request can cost at worst, and what it did cost."""
 
 import json
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -30,6 +31,7 @@ class Tariff:
     def __init__(self, lm: dspy.BaseLM, stated: Mapping[str, tuple[float, float]]) -> None:
         self.model = lm.model
         self._listed_as: tuple[str, str] | None = None
+        self._at_list_price: set[tuple[Any, ...]] = set()
         self._entry: Mapping[str, Any]
         if lm.model in stated:
             self._entry = {name: price / 1e6 for name, price in zip(_RATES, stated[lm.model], strict=True)}
@@ -86,11 +88,17 @@ class Tariff:
         if not usage.input_tokens or usage.output_tokens is None:  # LiteLLM fills missing usage with zeros
             return None
         cost = self.plain(usage.input_tokens, usage.output_tokens)
-        if self._listed_as is None:
+        discounted = usage.cache_read_tokens or usage.cache_write_tokens or usage.reasoning_tokens
+        unusual = discounted or usage.input_audio_tokens or usage.output_audio_tokens or cost.tokens > _LONG_CONTEXT
+        terms = (response.model, request.config.service_tier, (response.provider_data or {}).get("service_tier"))
+        if self._listed_as is None or (terms in self._at_list_price and not unusual):
             return cost
         provider, model = self._listed_as
         # DSPy knows the rates for cached, reasoning and long-context tokens.
         usd, _ = estimate_cost(response, provider=provider, requested_model=model, request=request)
+        if usd and not unusual and math.isclose(usd, cost.usd):
+            self._at_list_price.add(terms)  # asking DSPy takes a tenth of a call's CPU
+            return cost
         return Cost(1, cost.tokens, usd or cost.usd)
 
     def _dearest(self, names: tuple[str, ...], special: bool) -> float:

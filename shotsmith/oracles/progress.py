@@ -44,6 +44,16 @@ def progress_bar(title: str, oracle: Any, *, shown: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def logging_only(level: int, *names: str) -> Iterator[None]:
+    """Drop what these loggers say below `level`."""
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, names):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        yield
+
+
+@contextlib.contextmanager
 def without_repeats() -> Iterator[None]:
     """DSPy warns for every reply that reaches max_tokens, which in a search can be thousands."""
     first: dict[str, logging.LogRecord] = {}

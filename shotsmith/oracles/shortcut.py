@@ -16,6 +16,7 @@ from shotsmith.programs.plain_adapter import PlainAdapter
 from shotsmith.programs.structure import sole_predictor
 
 _STATELESS_ADAPTERS = (dspy.XMLAdapter, dspy.ChatAdapter, dspy.JSONAdapter, PlainAdapter)
+_MOST_PARSED = 1000
 _PLAIN_TYPES = (str, int, float, bool, dspy.Reasoning)
 
 
@@ -25,6 +26,7 @@ class Shortcut:
     def __init__(self, predictor: dspy.Predict, lm: dspy.BaseLM, adapter: dspy.Adapter, bounded: bool) -> None:
         self._adapter, self._signature, config = adapter, predictor.signature, predictor.config
         self._asked_signature = adapter._call_preprocess(lm, dict(config), predictor.signature, {})
+        self._parsed: dict[str | None, list[dict[str, Any]]] = {}
         self.state = digest(
             [dspy.__version__, _source_of(adapter.__class__), repr(vars(adapter)), bounded],
             [identity(lm, config), repr(generation_options(lm, config)), getattr(lm, "use_developer_role", False)],
@@ -50,7 +52,12 @@ class Shortcut:
         return cls(predictor, lm, adapter, bounded)
 
     def parse(self, response: Response) -> dspy.Prediction:
-        completions = self._adapter._call_postprocess(self._asked_signature, self._signature, [response])
+        # A classifier gives the same few replies over and over.
+        completions = self._parsed.get(text := None if response.logprobs else repr(response.message))
+        if completions is None:
+            completions = self._adapter._call_postprocess(self._asked_signature, self._signature, [response])
+            if text and len(self._parsed) < _MOST_PARSED:
+                self._parsed[text] = completions
         return dspy.Prediction.from_completions(completions, signature=self._signature)
 
 

@@ -11,10 +11,25 @@ import dspy
 DemosByPredictor = Mapping[str, Sequence[Any]]
 
 
+def modules_of(program: dspy.Module) -> list[dspy.Module]:
+    """The program and every module in it. DSPy's own walk also reads each one's history, of up to 10,000 calls."""
+    queue, seen = [program], {id(program)}
+    for each in queue:
+        if isinstance(each, dspy.Module):
+            parts = [value for name, value in vars(each).items() if name != "history"]
+        else:
+            parts = each.values() if isinstance(each, dict) else each
+        for part in parts:
+            if isinstance(part, dspy.Module | list | tuple | dict) and id(part) not in seen:
+                seen.add(id(part))
+                queue.append(part)
+    return [each for each in queue if isinstance(each, dspy.Module)]
+
+
 def clone(program: dspy.Module) -> dspy.Module:
     """A copy whose modules are new, but which shares LMs, indexes, clients and other heavy attributes."""
     shared: dict[int, Any] = {}
-    for _, module in program.named_sub_modules():
+    for module in modules_of(program):
         for value in vars(module).values():
             if not isinstance(value, dspy.Module | list | tuple | dict | set) and not hasattr(value, "__self__"):
                 shared[id(value)] = value
@@ -32,7 +47,7 @@ def with_demos(program: dspy.Module, demos: DemosByPredictor) -> dspy.Module:
 
 def all_predictors(program: dspy.Module) -> list[dspy.Predict]:
     """Every predictor that can be called, even those inside compiled parts, which DSPy does not list."""
-    return [module for _, module in program.named_sub_modules(dspy.Predict)]
+    return [module for module in modules_of(program) if isinstance(module, dspy.Predict)]
 
 
 def counterparts(names: Sequence[str], program: dspy.Module) -> dict[str, str]:

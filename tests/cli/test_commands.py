@@ -170,7 +170,7 @@ def test_a_program_and_a_metric_of_the_users_own(shotsmith, server, rows):
         (("--metric", "json"), 2, "module:name"),
         (("--model", "unpriced", "--max-usd", "1"), 2, "--price"),
         (("--price", "cheap"), 2, "0.15,0.60"),
-        (("--checks", "50000"), 2, "--max-calls"),
+        (("--votes", "500"), 2, "--max-calls"),
         (("--out", "rows.csv/inside"), 4, "--out"),
     ],
 )

@@ -176,9 +176,10 @@ def test_a_tiny_or_fractional_cap_is_an_ordinary_end(optimizer, cap, calls):
     assert compiled.report.stop_reason == "budget"
 
 
-def test_a_cap_below_one_request_says_what_to_change(caplog):
-    assert score(scripted_lm(), budget=Budget(tokens=500)).calls == 0
-    assert "lower max_tokens" in caplog.text
+def test_a_cap_below_one_request_says_what_to_change():
+    result = score(scripted_lm(), budget=Budget(tokens=500))
+    assert result.calls == 0
+    assert "lower max_tokens" in str(result)
 
 
 @pytest.mark.parametrize("cap", [-1, "5", True, float("nan"), float("inf")])
