@@ -23,7 +23,7 @@ from shotsmith.oracles.gated_lm import GatingAdapter
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
 from shotsmith.oracles.shortcut import Shortcut
-from shotsmith.oracles.workers import run_all
+from shotsmith.oracles.workers import Workers
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.sampling import Sampling
 from shotsmith.programs.structure import all_predictors, clone, run_program
@@ -89,6 +89,7 @@ class Oracle:
         self.exhausted = False
         self._metric = Metric(metric)
         self._escort = Escort(GatingAdapter, lambda: GatingAdapter(gate))
+        self._workers = Workers(access.num_threads)
         self._started = time.monotonic()
 
     @classmethod
@@ -108,6 +109,7 @@ class Oracle:
                 oracle.exhausted = True
             finally:
                 gate.stop()
+                oracle._workers.close()
         if gate.error:
             raise gate.error from None
         if oracle.exhausted and not gate.asked.calls and gate.courier.last_failure:
@@ -155,7 +157,7 @@ class Oracle:
 
         try:
             seconds = self.gate.budget.seconds_left() + _GRACE_SECONDS
-            run_all(work, len(checks), threads=self.access.num_threads, seconds=max(seconds, _GRACE_SECONDS))
+            self._workers.run_all(work, len(checks), max(seconds, _GRACE_SECONDS))
         finally:
             for index, outcome in sorted(outcomes.copy().items()):
                 record(index, outcome)

@@ -1,41 +1,60 @@
-"""Running a batch on threads that inherit `dspy.context` and never hold up Ctrl-C."""
+"""Running batches on threads that inherit `dspy.context` and never hold up Ctrl-C."""
 
 import contextvars
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable
 
 
-def run_all(work: Callable[[int], None], count: int, *, threads: int, seconds: float = math.inf) -> None:
-    """Call `work(0)`, ..., `work(count - 1)`, starting them in order.
+class Workers:
+    """Up to `most` threads, kept between batches: starting one and opening its cache connection costs a request's CPU.
 
-    After an error no more are started; those running finish, and the earliest error is raised. Threads that outlast
-    `seconds` are left behind. They are daemons, which is why this is no `ThreadPoolExecutor`: that waits for a hung
-    request at exit.
+    They are daemons, which is why this is no `ThreadPoolExecutor`: that waits for a hung request at exit.
     """
-    indexes = iter(range(count))
-    errors: dict[int, BaseException] = {}
-    over = threading.Event()
 
-    def drain() -> None:
-        while not (errors or over.is_set()) and (index := next(indexes, None)) is not None:
-            try:
-                work(index)
-            except BaseException as error:
-                errors[index] = error
+    def __init__(self, most: int) -> None:
+        self._most, self._started = most, 0
+        self._shifts: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
-    deadline = time.monotonic() + seconds
-    workers = [
-        threading.Thread(target=contextvars.copy_context().run, args=(drain,), daemon=True)
-        for _ in range(min(threads, count))
-    ]
-    try:
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join(None if seconds == math.inf else min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
-    finally:
-        over.set()
-    if errors:
-        raise min(errors.copy().items(), key=lambda entry: (not isinstance(entry[1], Exception), entry[0]))[1]
+    def run_all(self, work: Callable[[int], None], count: int, seconds: float = math.inf) -> None:
+        """Call `work(0)`, ..., `work(count - 1)`, starting them in order.
+
+        After an error no more are started; those running finish, and the earliest error is raised. Work that outlasts
+        `seconds` is left behind.
+        """
+        indexes = iter(range(count))
+        errors: dict[int, BaseException] = {}
+        over, ended = threading.Event(), threading.Semaphore(0)
+        context = contextvars.copy_context()
+
+        def shift() -> None:
+            while not (errors or over.is_set()) and (index := next(indexes, None)) is not None:
+                try:
+                    context.copy().run(work, index)
+                except BaseException as error:
+                    errors[index] = error
+            ended.release()
+
+        deadline, shifts = time.monotonic() + seconds, min(self._most, count)
+        try:
+            for place in range(shifts):
+                self._shifts.put(shift)
+                if place == self._started:
+                    threading.Thread(target=self._serve, daemon=True).start()
+                    self._started += 1
+            for _ in range(shifts):
+                ended.acquire(timeout=min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX))
+        finally:
+            over.set()
+        if errors:
+            raise min(errors.copy().items(), key=lambda entry: (not isinstance(entry[1], Exception), entry[0]))[1]
+
+    def close(self) -> None:
+        for _ in range(self._started):
+            self._shifts.put(None)
+
+    def _serve(self) -> None:
+        for shift in iter(self._shifts.get, None):
+            shift()

@@ -14,6 +14,9 @@ MOST_ROUNDS = 12
 SMALLEST_BATCH = 40
 RANKED = 8
 
+WAVE = 32
+"""The usual number of requests in flight. Large rounds are whole waves, so that few threads idle at their end."""
+
 MOST_CHECKS_AN_ITEM = 30
 """Past this, more checks fit the validation items' accidents and little else."""
 
@@ -75,7 +78,7 @@ def race(
     entrants = [*filter(moves.allows, starts), *(moves.fresh() for _ in range(2 * PROPOSALS))]
     queue = [demos for demos in dict.fromkeys(entrants) if demos not in baselines] or entrants[:1]
     ranking, settled = queue[:1], False
-    done, left = 0, min(MOST_ROUNDS, max(1, math.isqrt(max(0, min(remaining(), limit)) // 6)))
+    done, left = 0, _rounds(max(0, min(remaining(), limit)))
     while left and (budget := min(remaining(), limit - len(record))) > 0:
         if done:
             yield Standing(ranking[:RANKED], settled=False)
@@ -90,7 +93,8 @@ def race(
         entries = {ranking[0]: window}
         for demos in [*guests, *queue]:
             entries.setdefault(demos, _share(window, _gaps(ranking[0], demos, record)) if demos in guests else window)
-        field, trials = _fill(entries, record, min(budget, batch + depth // 2 + (reserved if guests else 0)))
+        room = min(budget, batch + depth // 2 + (reserved if guests else 0))
+        field, trials = _fill(entries, record, room - room % WAVE if room > 4 * WAVE and left > 1 else room)
         settled = budget < remaining() or 2 * len(trials) < batch
         if trials:
             record.update(zip(trials, zip(*check(trials), strict=True), strict=True))
@@ -115,6 +119,12 @@ def race(
             winner = min(equals, key=lambda demos: lengths[list(demos)].sum())
             ranking.sort(key=lambda demos: demos != winner)
     yield Standing(ranking[:RANKED], settled)
+
+
+def _rounds(checks: int) -> int:
+    """Each round ends in a wait, so a budget that affords eight rounds of four waves is spent in such rounds."""
+    wide = round(checks / (4 * WAVE))
+    return min(wide, MOST_ROUNDS) if wide >= 8 else max(1, math.isqrt(checks // 6))
 
 
 def _depth(batch: int, done: int, left: int) -> int:
