@@ -94,7 +94,12 @@ def race(
         for demos in [*guests, *queue]:
             entries.setdefault(demos, _share(window, _gaps(ranking[0], demos, record)) if demos in guests else window)
         room = min(budget, batch + depth // 2 + (reserved if guests else 0))
-        field, trials = _fill(entries, record, room - room % WAVE if room > 4 * WAVE and left > 1 else room)
+        if room > 3.5 * WAVE and left > 2:
+            room = min(budget, WAVE * round(room / WAVE))
+            field, trials = _fill(entries, record, room + depth - 1)
+            del trials[room:]
+        else:
+            field, trials = _fill(entries, record, room)
         settled = budget < remaining() or 2 * len(trials) < batch
         if trials:
             record.update(zip(trials, zip(*check(trials), strict=True), strict=True))
