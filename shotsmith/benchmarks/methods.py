@@ -47,9 +47,8 @@ class Setup:
     manual: Sequence[dict[str, Any]] = ()
 
     def optimizer(self, kind: Callable[..., Optimizer], **own: Any) -> Optimizer:
-        access = {field.name: getattr(self.access, field.name) for field in dataclasses.fields(self.access)}
         shared = {"k": self.k, "seed": self.seed, "retriever": self.retriever, "max_demo_tokens": self.max_demo_tokens}
-        return kind(self.task.metric, **(access | shared | own))
+        return kind(self.task.metric, **(self.access.as_keywords() | shared | own))
 
 
 class Selection(NamedTuple):

@@ -80,7 +80,7 @@ class Benchmark:
 
         def save() -> None:
             nonlocal counted
-            results, spent = self.results, budget.spent + counted * -1
+            results, spent = self.results, budget.spent - counted
             counted = budget.spent
             results.calls_sent += spent.calls
             results.usd = None if results.usd is None else results.usd + spent.usd

@@ -42,7 +42,7 @@ def run(
 ) -> None:
     """Find the best demos for a file of labelled rows, and test them on rows held out."""
     from shotsmith.cli import held_out, outputs
-    from shotsmith.cli.models import connected, settings_of, shared_budget
+    from shotsmith.cli.models import connected, shared_budget
     from shotsmith.cli.task import load_task
     from shotsmith.programs.exemplars import ExemplarSet
 
@@ -56,7 +56,7 @@ def run(
         contenders = 2 if retriever else 1
         test = held_out.HeldOutTest(task, train, test_rows, access, contenders=contenders, votes=votes, **random_demos)
         settings = demos | {"retriever": retriever}
-        search = _optimizer(optimizer, task.metric, checks, test.checks_left, settings | settings_of(access))
+        search = _optimizer(optimizer, task.metric, checks, test.checks_left, settings | access.as_keywords())
         estimate = (search.estimate(task.program, train) + test.estimate()).within(access.budget)
         if options.dry_run:
             output.estimate(estimate)

@@ -7,7 +7,6 @@ from typing import Any
 
 import dspy
 
-from shotsmith.cli.models import settings_of
 from shotsmith.cli.task import FileTask
 from shotsmith.optimizers.arena import checks_within
 from shotsmith.optimizers.baselines import RandomSet
@@ -57,7 +56,7 @@ class HeldOutTest:
     ) -> None:
         """`demos` are the `k`, `seed` and `max_demo_tokens` of the random sets."""
         self._task, self._pool, self._access, self._votes = task, train[:_RANDOM_POOL], access, votes
-        quiet = settings_of(access) | {"progress": False}
+        quiet: dict[str, Any] = access.as_keywords() | {"progress": False}
         first = demos.pop("seed") * _RANDOM_SETS
         self._random = [RandomSet(task.metric, seed=first + i, **demos, **quiet) for i in range(_RANDOM_SETS)]
         self._programs = 2 + contenders

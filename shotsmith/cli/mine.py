@@ -33,7 +33,7 @@ def command(
     import json
 
     from shotsmith.cli import outputs
-    from shotsmith.cli.models import connected, settings_of, shared_budget
+    from shotsmith.cli.models import connected, shared_budget
     from shotsmith.cli.task import load_task
     from shotsmith.optimizers.feeder import Feeder
     from shotsmith.optimizers.pool import Pool
@@ -54,7 +54,7 @@ def command(
             necessity=necessity,  # type: ignore[arg-type]
             audit=audit,
             seed=seed,
-            **settings_of(access),
+            **access.as_keywords(),
         )
         estimate = feeder.estimate_mining(task.program, task.rows, update=earlier)
         if options.dry_run:

@@ -1,7 +1,6 @@
 """From a command's options to a model, an adapter and a budget."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 import sys
@@ -107,11 +106,6 @@ def shared_budget(access: Access, estimate: Estimate) -> Budget:
         require_a_cap(estimate)
         budget.calls = DEFAULT_CALLS
     return budget
-
-
-def settings_of(access: Access) -> dict[str, Any]:
-    """The keyword arguments that give an optimizer this access."""
-    return {field.name: getattr(access, field.name) for field in dataclasses.fields(access)}
 
 
 def _price(text: str) -> tuple[float, float]:

@@ -79,7 +79,7 @@ def _from_columns(path: Path, options: TaskOptions, recipe: dict[str, Any]) -> F
     instructions = options.instructions or recipe.get("instructions")
     instructions = instructions or f"Given the {given}, give the {data.output.replace('_', ' ').strip()}."
     kinds = {name: str if all(isinstance(row[name], str) for row in data.rows) else Any for name in data.rows[0]}
-    fields = {name: (kinds[name], dspy.InputField()) for name in data.inputs}
+    fields: dict[str, Any] = {name: (kinds[name], dspy.InputField()) for name in data.inputs}
     fields[data.output] = (Literal[tuple(labels)] if labels else kinds[data.output], dspy.OutputField())
     signature = dspy.make_signature(fields, instructions)
     reasons = options.chain_of_thought or recipe.get("chain_of_thought", False)

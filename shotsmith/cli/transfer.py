@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Move demos to the model named by --model, racing them there against fresh ones if rows are given."""
     from shotsmith.cli import held_out, outputs
-    from shotsmith.cli.models import connected, settings_of, shared_budget
+    from shotsmith.cli.models import connected, shared_budget
     from shotsmith.cli.task import load_task
     from shotsmith.optimizers.transfer import DEFAULT_CHECKS, Transfer, transfer
     from shotsmith.oracles.budget import Cost
@@ -53,7 +53,7 @@ def command(
         test = held_out.HeldOutTest(task, train, test_rows, access, contenders=2, k=k, seed=seed)
         checks = checks or min(DEFAULT_CHECKS, test.checks_left or DEFAULT_CHECKS)
         verifier = Transfer(
-            task.metric, source.renamed_for(task.program), checks=checks, seed=seed, **settings_of(access)
+            task.metric, source.renamed_for(task.program), checks=checks, seed=seed, **access.as_keywords()
         )
         blank = verifier.blank(task.program)
         estimate = (verifier.estimate(blank, train) + test.estimate()).within(access.budget)

@@ -106,9 +106,6 @@ class LocalLM(dspy.LM):
         """The most tokens that a prompt and its reply can have together."""
         return self._checkpoint.context_length
 
-    def count_tokens(self, text: str) -> int:
-        return len(self._checkpoint.vocabulary.encode(text, add_special_tokens=False))
-
     def load(self) -> None:
         """Load the weights now, or raise `ModelError`."""
         self._checkpoint.load()

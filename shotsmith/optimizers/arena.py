@@ -139,7 +139,7 @@ class Arena:
         if new:
             before = self.oracle.gate.asked
             self.oracle.run([Check(variants[demos], self._items[item]) for demos, item in new], record)
-            self._last_batch = (self.oracle.gate.asked + before * -1, len(new))
+            self._last_batch = (self.oracle.gate.asked - before, len(new))
         found = [self._results[demos][item] for demos, item in trials]
         return Results(
             scores=np.array([result.score for result in found], dtype=float),

@@ -96,7 +96,7 @@ class Optimizer(Teleprompter):
             run.execute()
         report = self.report = self._new_report(job)
         run.conclude(report)
-        return attach(report, run.program(self._origin(report)))
+        return attach(report, run.program(self._origin(report, oracle)))
 
     def estimate(
         self, student: dspy.Module, trainset: Any = None, *, valset: Any = None, teacher: dspy.Module | None = None
@@ -155,8 +155,9 @@ class Optimizer(Teleprompter):
         models = dict.fromkeys(lm.model for lm in self.access.models_of(job.student))
         return Report(optimizer=type(self).__name__, model=", ".join(models), notes=job.notes)
 
-    def _origin(self, report: Report) -> dict[str, Any]:
-        """What a saved result says of where it came from."""
+    def _origin(self, report: Report, oracle: Oracle) -> dict[str, Any]:
+        """What a saved result says of where it came from. Its cost is that of all its requests, cached or not."""
+        cost = oracle.gate.asked
         settings = {
             name: value.item() if isinstance(value, np.generic) else value
             for name, value in (vars(self.settings) | vars(self)).items()
@@ -167,5 +168,5 @@ class Optimizer(Teleprompter):
             "model": report.model,
             "settings": settings,
             "selection_score": report.score,
-            "cost": {"calls": report.needed, "tokens": report.tokens, "usd": report.usd},
+            "cost": {"calls": cost.calls, "tokens": cost.tokens, "usd": cost.usd if oracle.gate.knows_prices else None},
         }

@@ -206,7 +206,7 @@ class TuningJob:
         return LocalLM(folder, **settings)
 
     def _feeder(self, lm: LocalLM, iteration: int) -> Feeder:
-        shared = vars(self.access) | {"lm": lm, "seed": self._seed(iteration)}
+        shared = self.access.as_keywords() | {"lm": lm, "seed": self._seed(iteration)}
         return Feeder(self.metric, **{**self.mining, **shared})
 
     def _seed(self, iteration: int) -> int:

@@ -24,6 +24,7 @@ from shotsmith.optimizers.search.subsets import central_cover
 from shotsmith.optimizers.search.sufficiency import Mined
 from shotsmith.oracles.checks import Row
 from shotsmith.oracles.estimate import Estimate
+from shotsmith.oracles.oracle import Oracle
 
 _STATIC_SAMPLE = 2000  # kept rows that are embedded to find central ones
 _TRACES_PER_DEMO = 10
@@ -90,7 +91,8 @@ class Feeder(Optimizer):
         report.demos, report.details = len(mine.mined.kept), mine.details | mine.arena.teacher.details
         report.account_for(oracle)
         covered_by = {ids[row]: [ids[demo] for demo in demos] for row, demos in mine.mined.covered_by.items()}
-        return Pool([job.pool[row].example for row in mine.mined.kept], covered_by, self._origin(report), report)
+        kept = [job.pool[row].example for row in mine.mined.kept]
+        return Pool(kept, covered_by, self._origin(report, oracle), report)
 
     def estimate_mining(
         self,
@@ -135,8 +137,8 @@ class Feeder(Optimizer):
     def _retrieval_rows(self, job: Job) -> int:
         return len(job.pool)
 
-    def _origin(self, report: Report) -> dict[str, Any]:
-        origin = super()._origin(report)
+    def _origin(self, report: Report, oracle: Oracle) -> dict[str, Any]:
+        origin = super()._origin(report, oracle)
         origin["settings"] |= dataclasses.asdict(self.mining)
         return origin
 

@@ -29,6 +29,9 @@ class Cost:
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.calls + other.calls, self.tokens + other.tokens, round(self.usd + other.usd, _USD_DIGITS))
 
+    def __sub__(self, other: "Cost") -> "Cost":
+        return self + other * -1
+
     def __mul__(self, times: int) -> "Cost":
         return Cost(self.calls * times, self.tokens * times, self.usd * times)
 

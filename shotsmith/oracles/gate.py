@@ -61,6 +61,11 @@ class Gate:
         return self.courier.unpriced
 
     @property
+    def knows_prices(self) -> bool:
+        """Of every model asked, whether or not the cache answered for it."""
+        return all(endpoint.tariff.known for endpoint in self._endpoints.values())
+
+    @property
     def asked(self) -> Cost:
         """The cost of the distinct requests so far, cached or not. Faults and thread timing do not move it."""
         with self._lock:

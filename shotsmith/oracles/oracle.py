@@ -59,6 +59,10 @@ class Access:
         if not (is_amount(self.patience) or self.patience == math.inf):
             raise InputError(f"patience is {self.patience!r}. Give a number of seconds, 0 or more.")
 
+    def as_keywords(self) -> dict[str, Any]:
+        """The arguments that give an optimizer this access."""
+        return dict(vars(self))
+
     @property
     def is_capped(self) -> bool:
         return bool(self.budget and self.budget.limits)

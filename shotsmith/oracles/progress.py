@@ -36,11 +36,13 @@ def progress_bar(title: str, oracle: Any, *, shown: bool) -> Iterator[None]:
         yield
         return
     console = Console(file=sys.stderr)
-    with Live(console=console, get_renderable=render, refresh_per_second=2, redirect_stdout=False):
-        yield
-        oracle.expected_checks = oracle.checks or None
-    if not console.is_terminal:
-        console.line()
+    try:
+        with Live(console=console, get_renderable=render, refresh_per_second=2, redirect_stdout=False):
+            yield
+            oracle.expected_checks = oracle.checks or None
+    finally:
+        if not console.is_terminal:
+            console.line()
 
 
 @contextlib.contextmanager

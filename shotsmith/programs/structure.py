@@ -18,7 +18,7 @@ def modules_of(program: dspy.Module) -> list[dspy.Module]:
         if isinstance(each, dspy.Module):
             parts = [value for name, value in vars(each).items() if name != "history"]
         else:
-            parts = each.values() if isinstance(each, dict) else each
+            parts = list(each.values() if isinstance(each, dict) else each)
         for part in parts:
             if isinstance(part, dspy.Module | list | tuple | dict) and id(part) not in seen:
                 seen.add(id(part))

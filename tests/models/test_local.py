@@ -133,7 +133,7 @@ def test_other_adapters_get_the_chat_template(pair):
         turns = [{"role": "user", "content": prompt}]
         prompt = reference.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
     assert lm("Name a colour.", max_tokens=4) == [reference.generate(prompt, 4)]
-    assert lm.history[-1]["usage"]["prompt_tokens"] == lm.count_tokens(prompt)
+    assert lm.history[-1]["usage"]["prompt_tokens"] == len(reference.tokenizer.encode(prompt))
 
 
 @pytest.mark.parametrize(("kind", "settings"), [("mistral", {"sliding_window": 7}), ("qwen3", {"head_dim": 16})])

@@ -3,7 +3,7 @@ import json
 import dspy
 import numpy as np
 import pytest
-from contract import always_right, model, needs_a_demo
+from contract import Pipeline, always_right, model, needs_a_demo, with_summaries
 from scripted import Colour, exact, items_in, make_rows
 
 from shotsmith import Budget, ShotsmithError, compare
@@ -86,3 +86,16 @@ def test_intervals_for_graded_scores_cover_the_truth(rows):
     ours = theirs + rng.normal(0.05, 0.1, theirs.shape)
     assert 0.93 <= coverage(map(mean_interval, theirs), 2 / 3) <= 0.97
     assert 0.93 <= coverage(map(paired_interval, ours, theirs), 0.05) <= 0.97
+
+
+def test_a_row_that_is_a_demo_is_hidden_from_every_predictor_of_a_pipeline():
+    program, lm = Pipeline(), model(with_summaries())
+    program.summarise.demos = [{"question": f"item {n}", "summary": f"about item {n}"} for n in (1, 2)]
+    program.classify.predict.demos = [
+        {"summary": f"about item {n}", "reasoning": f"Secret {n}.", "answer": "red"} for n in (1, 2)
+    ]
+    compare({"": program}, make_rows(1, start=1), exact, lm=lm, progress=False)
+
+    prompts = "".join(lm.engine.prompts)
+    assert "Secret 2." in prompts
+    assert "Secret 1." not in prompts

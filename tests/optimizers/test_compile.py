@@ -299,3 +299,13 @@ def test_the_report_prints_and_serialises(kind, capsys):
     assert f"Cost: {len(lm.engine.prompts)} calls" in str(report)
     assert json.loads(json.dumps(report.to_dict()))["usd"] > 0
     assert f"{report.calls} calls" in capsys.readouterr().err
+
+
+def test_a_sets_recorded_cost_is_the_same_when_the_cache_paid_for_it():
+    lm = model()
+    first, second = (ExemplarSet.from_program(compile_with(Race, lm)).origin["cost"] for _ in range(2))
+
+    assert first == second
+    assert first["calls"] == len(lm.engine.prompts)
+    assert first["tokens"] > 0
+    assert first["usd"] is None
