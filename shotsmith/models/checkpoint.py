@@ -116,7 +116,7 @@ class Checkpoint:
                 for name in ("tokenizer.json", "model.safetensors")
             )
             # A download is worth a progress bar. Reading from disk is not, and would break into the caller's own.
-            with _without_progress_bar() if on_disk else nullcontext():
+            with without_progress_bar() if on_disk else nullcontext():
                 return getattr(transformers, auto_class).from_pretrained(
                     self.source, revision=revision, local_files_only=on_disk, trust_remote_code=False, **options
                 )
@@ -135,7 +135,7 @@ class Checkpoint:
 
 
 @contextmanager
-def _without_progress_bar() -> Iterator[None]:
+def without_progress_bar() -> Iterator[None]:
     from transformers.utils import logging
 
     shown = logging.is_progress_bar_enabled()

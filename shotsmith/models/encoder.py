@@ -11,6 +11,7 @@ import diskcache
 import numpy as np
 
 from shotsmith.errors import InputError, ModelError, StorageError
+from shotsmith.models.checkpoint import without_progress_bar
 from shotsmith.storage import PathLike, RawDisk, cache_folder
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -67,6 +68,7 @@ def _load(name: str) -> Any:
     from sentence_transformers import SentenceTransformer
 
     try:
-        return SentenceTransformer(name)
+        with without_progress_bar():
+            return SentenceTransformer(name)
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot load the text encoder {name}: {error}. Check the name and the network.") from None
