@@ -18,7 +18,7 @@ from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
 from transformers.pytorch_utils import Conv1D
 
 from shotsmith.errors import ModelError, StorageError
-from shotsmith.models.checkpoint import _without_progress_bar
+from shotsmith.models.checkpoint import without_progress_bar
 from shotsmith.models.local import LocalLM
 from shotsmith.models.packing import packs
 from shotsmith.models.tuning import Lesson, Tuning
@@ -36,7 +36,7 @@ def train(
     # Weights that learn are float32, or small updates would round away. float16 would also need its loss scaled.
     mixed = dtype == "bfloat16"
     bar = Progress(console=Console(stderr=True), disable=not progress, refresh_per_second=2, redirect_stdout=False)
-    with _seeded(seed), _without_progress_bar(), tempfile.TemporaryDirectory() as scratch, bar:
+    with _seeded(seed), without_progress_bar(), tempfile.TemporaryDirectory() as scratch, bar:
         model = checkpoint._from_pretrained("AutoModelForCausalLM", dtype=dtype if mixed and tuning.lora else "float32")
         if tuning.lora:
             model = _with_lora(model)
