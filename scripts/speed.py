@@ -99,8 +99,8 @@ def optimizer(name: str, **settings: Any) -> Any:
     return getattr(shotsmith, name)(scripted.exact, progress=False, **settings)
 
 
-def run_command(*words: Any) -> None:
-    subprocess.run([sys.executable, "-m", "shotsmith", *map(str, words)], check=True, capture_output=True)
+def run_command(*words: Any) -> bytes:
+    return subprocess.run([sys.executable, "-m", "shotsmith", *map(str, words)], check=True, capture_output=True).stdout
 
 
 def write_csv(rows: list[dspy.Example], path: str) -> None:
@@ -229,7 +229,8 @@ def scale_case(name: str, count: int) -> list[str]:
     rows, first = make_rows(count), []
 
     def reply(prompt: str) -> str:
-        first.append(time.perf_counter()) if not first else None
+        if len(first) < 2:
+            first.append(time.perf_counter() - start)
         engine.prompts.clear()
         engine.requests.clear()
         return scripted.learner(prompt)
@@ -240,14 +241,15 @@ def scale_case(name: str, count: int) -> list[str]:
     start = time.perf_counter()
     search.compile(dspy.Predict(scripted.Colour), rows)
     seconds = time.perf_counter() - start
-    stored = json.loads(subprocess.check_output([sys.executable, "-m", "shotsmith", "cache", "--json"]))
-    figures = [f"{first[0] - start:.1f}", f"{seconds:.1f}", f"{search.report.calls:,}", f"{stored['embeddings']:,}"]
-    return [name, f"{count:,}", *figures, f"{peak_megabytes():,.0f}"]
+    counts = (search.report.calls, json.loads(run_command("cache", "--json"))["embeddings"], peak_megabytes())
+    return [name, f"{count:,}", *(f"{each:.1f}" for each in (*first, seconds)), *(f"{each:,.0f}" for each in counts)]
 
 
 def scale() -> None:
     rows = [apart(scale_case, name, count) for name in OPTIMIZERS for count in (10_000, 100_000)]
-    table(["Optimizer", "Rows", "First request, s", "In all, s", "Calls", "Rows embedded", "Peak MB"], rows)
+    table(
+        ["Optimizer", "Rows", "First request, s", "Second, s", "In all, s", "Calls", "Rows embedded", "Peak MB"], rows
+    )
 
 
 def retrieval_case(method: str, count: int) -> str:

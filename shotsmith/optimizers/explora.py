@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from shotsmith.optimizers.arena import Arena
+from shotsmith.models.encoder import DEFAULT_ENCODER
+from shotsmith.optimizers.arena import NO_DEMOS, Arena
 from shotsmith.optimizers.base import Optimizer
 from shotsmith.optimizers.coverage import covering
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
@@ -71,9 +72,13 @@ class _ExploraRun(Run):
 
     def search(self) -> None:
         arena, own, settings, rng = self.arena, self._own, self.settings, self.rng
-        item_vectors = settings.embed(self.job.items)  # first, so that a missing encoder costs no calls
+        if own_embedder := settings.embedder != DEFAULT_ENCODER:
+            settings.embed(self.job.items[:1])  # first, so that a wrong one costs no calls
         if arena.stock(self.k, most=own.pool_size, most_traced=_TRACES_PER_DEMO * self.k):
             self.stop_reason = "budget"
+        # Our encoder takes seconds to load. One of the baseline's checks shows first whether the model answers.
+        early = 0 if own_embedder else arena([(NO_DEMOS, 0)]).scores.size
+        item_vectors = settings.embed(self.job.items)
         vectors = settings.embed([candidate.row for candidate in arena.candidates])
         drawn = draw_candidates(
             vectors, k=self.k, count=own.candidates, rng=rng, lengths=arena.lengths, max_length=settings.max_length
@@ -82,5 +87,5 @@ class _ExploraRun(Run):
         similarity = vectors @ item_vectors.T
         for best in explora(arena, subsets, similarity, top=own.top, others=own.others, rounds=own.rounds, rng=rng):
             self.ranking = best
-            if own.checks and arena.oracle.checks + (1 + own.others) * len(self.job.items) > own.checks:
+            if own.checks and arena.oracle.checks - early + (1 + own.others) * len(self.job.items) > own.checks:
                 return

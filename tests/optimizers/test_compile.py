@@ -25,6 +25,7 @@ from contract import (
 from scripted import LABELS, Colour, chance, exact, items_in, learner, make_rows
 
 from shotsmith import Budget, ExemplarSet, Explora, Feeder, PlainAdapter, Race, SelfConsistency, ShotsmithError
+from shotsmith.models import encoder
 from shotsmith.programs.content import demo_tokens
 
 ROWS = make_rows(30)
@@ -309,3 +310,13 @@ def test_a_sets_recorded_cost_is_the_same_when_the_cache_paid_for_it():
     assert first["calls"] == len(lm.engine.prompts)
     assert first["tokens"] > 0
     assert first["usd"] is None
+
+
+def test_explora_finds_a_broken_model_before_it_loads_the_encoder(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(encoder, "_load", loaded.append)
+
+    with pytest.raises(ShotsmithError, match="rejected the request"):
+        compile_with(Explora, model(lambda prompt: 1 / 0), embedder=None)
+    assert len(chosen(compile_with(Explora, model(), embedder=None, budget=Budget(calls=0)))) == 3
+    assert not loaded
