@@ -89,7 +89,8 @@ def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     adapter = _ADAPTERS[name]() if name else dspy.settings.adapter
     # The command prints its reports, which say all that these loggers would.
-    with dspy.context(adapter=adapter), logging_only(logging.ERROR, "shotsmith", "dspy.clients.lm"):
+    quiet = logging_only(logging.ERROR, "shotsmith", "dspy.clients.lm")
+    with contextlib.closing(lm), dspy.context(adapter=adapter), quiet:
         yield Access(lm, budget, options.cache_dir, threads, options.patience)
 
 

@@ -98,7 +98,7 @@ class Budget:
         for model, price in self.prices.items():
             if not (isinstance(price, tuple | list) and len(price) == 2 and all(map(is_amount, price))):
                 raise InputError(f"The price of {model} is {price!r}. Give (input, output) dollars a million tokens.")
-        self.spent = Cost()
+        self._paid = Cost()
         self.bills: dict[tuple[str, ...], Bills] = {}
         """By endpoint. They outlast a run, so that the next one's first request is bounded too."""
         self._reserved: list[Cost] = []
@@ -106,6 +106,12 @@ class Budget:
         self._seconds_used = 0.0
         self._runs = 0
         self._running_since = 0.0
+
+    @property
+    def spent(self) -> Cost:
+        """A request that has had no reply counts at its worst case."""
+        with self._settled:
+            return sum(self._reserved, self._paid)
 
     @property
     def limits(self) -> dict[str, float]:
@@ -148,8 +154,8 @@ class Budget:
         `bound` gives that worst case. It is asked again after each wait, and may raise to call the request off.
         """
         with self._settled:
-            while self._fits(self.spent + (worst := bound()) + Cost(calls=len(self._reserved))):
-                if not self.bounds_tokens or self._fits(sum(self._reserved, self.spent + worst)):
+            while self._fits(self._paid + (worst := bound()) + Cost(calls=len(self._reserved))):
+                if not self.bounds_tokens or self._fits(self.spent + worst):
                     self._reserved.append(worst)
                     return worst
                 self._settled.wait(POLL_SECONDS)
@@ -158,7 +164,7 @@ class Budget:
     def settle(self, worst: Cost, actual: Cost) -> None:
         with self._settled:
             self._reserved.remove(worst)
-            self.spent += actual
+            self._paid += actual
             self._settled.notify_all()
 
     def _fits(self, total: Cost) -> bool:

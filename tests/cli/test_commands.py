@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import dspy
@@ -65,6 +66,16 @@ def test_reaching_a_cap_is_an_ordinary_end(shotsmith, server, rows, cap):
     assert ran.json["calls"] == server.count <= cap
     assert ExemplarSet.load("here/exemplars.json").origin["optimizer"] == "Race"
     assert cap < 25 or ran.json["test"]["rows"] > 0
+
+
+def test_requests_left_hanging_at_a_time_cap_are_in_the_total(shotsmith, rows):
+    released = threading.Event()
+    with Server(fault=lambda number, _: number > 5 and released.wait(30)) as server:
+        report = shotsmith("compile", rows, *served_by(server), "--max-seconds", 3, "--threads", 4, "--json").json
+        released.set()
+
+    assert report["cut_short"]
+    assert report["calls"] == report["search"]["calls"] == server.count
 
 
 def test_a_dollar_cap_leaves_room_for_the_test(shotsmith, server, rows):
