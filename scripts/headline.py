@@ -4,10 +4,15 @@ from pathlib import Path
 
 from shotsmith.benchmarks.plot import plot_svg
 from shotsmith.benchmarks.results import Results, Summary
+from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE
 
 DOCS = Path(__file__).parents[1] / "docs"
 TASKS = {"TREC": "trec", "SST-5": "sst5", "SUBJ": "subj"}
 RACES = ("race@600", "race-no-probs@600")
+
+
+def order(row: Summary) -> tuple[int, bool, str]:
+    return int(row.name.partition("@")[2] or 0), row.name not in ("zero-shot", *RACES), row.method
 
 
 def accuracy(row: Summary | None) -> str:
@@ -27,12 +32,22 @@ def table(header: list[str], rows: list[list[str]]) -> None:
     print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), end="\n\n")
 
 
+def without_quotations(folder: Path) -> Results:
+    """The data sets' licences keep their rows out of this project, and demos and proposed instructions quote them."""
+    results = Results.load(folder / RESULTS_FILE)
+    for run in results.runs:
+        run.demos, run.instructions = [], ""
+    results.save(folder / RESULTS_FILE)
+    (folder / PAGE_FILE).unlink(missing_ok=True)
+    return results
+
+
 def main() -> None:
-    panels = {title: Results.load(DOCS / "results" / task / "results.json") for title, task in TASKS.items()}
+    panels = {title: without_quotations(DOCS / "results" / task) for title, task in TASKS.items()}
     (DOCS / "headline.svg").write_text(plot_svg(panels), encoding="utf-8")
     summaries = [{row.name: row for row in results.summary()} for results in panels.values()]
     calls: dict[str, list[float]] = {}
-    for row in sorted((row for each in summaries for row in each.values()), key=lambda row: (row.calls, row.name)):
+    for row in sorted((row for each in summaries for row in each.values()), key=order):
         calls.setdefault(row.name, []).append(row.calls)
     table(
         ["Method", "Calls made", *panels],

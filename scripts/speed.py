@@ -7,6 +7,7 @@ fresh process with an empty cache. Run it on an idle machine.
 """
 
 import csv
+import gc
 import json
 import logging
 import multiprocessing
@@ -22,6 +23,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
@@ -37,7 +39,7 @@ from shotsmith.programs.retrieval import Retrieval, Retriever
 MODEL = "openai/gpt-4o-mini"
 SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIMIZERS = ("Race", "Explora", "Feeder")
-USUAL_ROWS, THREADS, LATENCY, REPEATS = 300, 32, 0.1, 3
+USUAL_ROWS, THREADS, LATENCY, REPEATS = 300, 32, 0.1, 5
 WORDS = ["order", "parcel", "late", "refund", "card", "login", "broken", "invoice", "size", "app", "email", "twice"]
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -86,6 +88,7 @@ def connect(url: str, **settings: Any) -> dspy.LM:
 
 
 def timed(work: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
+    gc.collect()  # or one case pays for another's garbage
     start = clock()
     work()
     return clock() - start
@@ -261,7 +264,7 @@ def retrieval_case(method: str, count: int) -> str:
 
     retrieve = Retriever(Retrieval(method=method, k=6, inputs=["question"], embedder=look_up, pool=pool))
     retrieve({"question": "warm up"})
-    return spread([1e3 * timed(lambda n=n: retrieve({"question": "x" * n})) for n in range(1, 101)], 1)
+    return spread([1e3 * timeit(lambda n=n: retrieve({"question": "x" * n}), number=1) for n in range(1, 101)], 1)
 
 
 def retrieval() -> None:
