@@ -25,6 +25,11 @@ def best_dtype(device: str) -> str:
     return "bfloat16" if native else "float32"
 
 
+def fused_attention_is_slow(device: str, dtype: torch.dtype) -> bool:
+    """For bfloat16 on the CPU, oneDNN's plain products are several times as fast as torch's attention kernel."""
+    return device == "cpu" and dtype == torch.bfloat16 and best_dtype(device) == "bfloat16"
+
+
 class PackedLinear(torch.nn.Module):
     """A linear layer whose weights are laid out for oneDNN once, where torch does it on every call."""
 

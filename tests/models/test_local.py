@@ -19,6 +19,7 @@ from dspy.utils.exceptions import ContextWindowExceededError
 from shotsmith import LocalLM, PlainAdapter
 from shotsmith.errors import ModelError
 from shotsmith.models.hardware import best_dtype
+from shotsmith.models.network import Query
 from shotsmith.models.prefix_cache import PrefixCache
 from shotsmith.models.sampling import Sampler
 
@@ -157,6 +158,24 @@ def test_scores_do_not_depend_on_the_batch(lm):
     lm._checkpoint.load().network.cache.clear()
     alone = [label_logprobs(lm, *check) for check in reversed(checks)][::-1]
     np.testing.assert_allclose(batched, alone, rtol=0, atol=0 if best_dtype("cpu") == "bfloat16" else 1e-3)
+
+
+@pytest.mark.parametrize("source", [SMOL, GPT2])
+def test_generated_tokens_do_not_depend_on_the_batch_or_the_cache(source):
+    lm = LocalLM(source, device="cpu")
+    network, tokens = lm._checkpoint.load().network, lm._checkpoint.vocabulary.encode("One, two, three. " * 12)
+    network.cache.clear()
+    (at_once,) = network.step([Query(tokens)]).values()
+    network.cache.clear()
+    for end in range(60, len(tokens) + 1):  # across a tile of keys, beside another request
+        by_token = network.step([Query(tokens[:30] + tokens[40:end]), Query(tokens[:end])])[1]
+    np.testing.assert_allclose(by_token, at_once, rtol=0, atol=0 if best_dtype("cpu") == "bfloat16" else 1e-3)
+
+
+def test_the_default_dtype_agrees_with_plain_transformers(pair):
+    exact, reference = pair
+    scores = label_logprobs(LocalLM(exact.source), DEMOS * 2, REVIEWS[1])
+    np.testing.assert_allclose(np.exp(scores), np.exp(reference.label_logprobs(DEMOS * 2, REVIEWS[1])), atol=0.04)
 
 
 def test_scores_hold_while_the_cache_evicts(save_tiny, tmp_path):
