@@ -29,9 +29,10 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--test-size", type=int, default=300)
+    parser.add_argument("--k", type=int, default=4)
     arguments = parser.parse_args()
 
-    task = get_task(arguments.task)
+    task, k = get_task(arguments.task), arguments.k
     train, test = task.load(arguments.data_dir)
     test = random.Random(0).sample(test, len(test))[: arguments.test_size]
     source, target = (LocalLM(name, max_tokens=task.max_tokens) for name in (arguments.source, arguments.target))
@@ -39,17 +40,18 @@ def main() -> None:
     scores = defaultdict(list)
     for seed in range(arguments.seeds):
         rows = random.Random(seed).sample(train, len(train))[:TRAIN_ROWS]
-        found = Race(task.metric, checks=SOURCE_CHECKS, lm=source, seed=seed).compile(task.program(), rows)
+        found = Race(task.metric, k=k, checks=SOURCE_CHECKS, lm=source, seed=seed).compile(task.program(), rows)
         programs = {
             "copied": transfer(found, to=target),
             VERIFIED: transfer(found, to=target, metric=task.metric, valset=rows, checks=200, seed=seed),
         }
         for checks in (200, 400):
-            search = Race(task.metric, checks=checks, lm=target, seed=seed)
+            search = Race(task.metric, k=k, checks=checks, lm=target, seed=seed)
             programs[f"from scratch, {checks} calls"] = search.compile(task.program(), rows)
         comparison = compare(programs, test, task.metric, lm=target)
         for name in programs:
             scores[name].append(100 * comparison[name].score)
+        print(f"Seed {seed}:", "; ".join(f"{name} {own[-1]:.1f}" for name, own in scores.items()), flush=True)
 
     print("| On the target | Accuracy, with its 95% interval over seeds | Verified less this |\n| --- | --- | --- |")
     for name, own in scores.items():
