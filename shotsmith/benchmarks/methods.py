@@ -45,6 +45,7 @@ class Setup:
     retriever: RetrievalMethod | None = None
     max_demo_tokens: int | None = None
     manual: Sequence[dict[str, Any]] = ()
+    rounds: int = 1
 
     def optimizer(self, kind: Callable[..., Optimizer], **own: Any) -> Optimizer:
         shared = {"k": self.k, "seed": self.seed, "retriever": self.retriever, "max_demo_tokens": self.max_demo_tokens}
@@ -163,7 +164,7 @@ METHODS: dict[str, Method] = {
     "race": _ours(lambda setup: setup.optimizer(Race, checks=setup.calls), True),
     "race-no-probs": _ours(lambda setup: setup.optimizer(Race, checks=setup.calls, use_probabilities=False), True),
     "explora": _ours(_explora, True),
-    "feeder": _ours(lambda setup: setup.optimizer(Feeder))._replace(mines=True),
+    "feeder": _ours(lambda setup: setup.optimizer(Feeder, rounds=setup.rounds))._replace(mines=True),
     "random-pool": Method(_random_pool, _random_pool_estimate, mines=True),
     "halving": _search("halving"),
     "mutation": _search("mutation"),

@@ -154,6 +154,7 @@ class Benchmark:
             cast(RetrievalMethod | None, settings.retriever),
             settings.max_demo_tokens,
             self.manual,
+            settings.rounds or 1,
         )
 
     def _voting(self, program: dspy.Module) -> dspy.Module:

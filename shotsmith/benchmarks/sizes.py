@@ -25,6 +25,7 @@ def plan_sizes(
     *,
     k: int,
     votes: int = 1,
+    rounds: int = 1,
     calls: int | None = None,
     seeds: int | None = None,
     train_size: int | None = None,
@@ -43,7 +44,7 @@ def plan_sizes(
 
     def cost(sizes: Sizes, repeats: int) -> float:
         searches = [e.calls or sizes.calls for e, m in zip(entries, methods, strict=True) if m.plans_calls]
-        searches += [sizes.train_size + _CLOSING_CALLS] * mining
+        searches += [sizes.train_size * rounds + _CLOSING_CALLS] * mining
         tests = sum(1 if method.fixed else repeats for method in methods)
         return repeats * sum(n * _OVERRUN + _CLOSING_CALLS for n in searches) + tests * sizes.test_size * votes
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from shotsmith.cli.options import OUT, MaxDemoTokens, ModelOptions, Out, Retriever, Votes, with_option_groups
+from shotsmith.cli.options import OUT, MaxDemoTokens, ModelOptions, Out, Retriever, Rounds, Votes, with_option_groups
 from shotsmith.cli.terminal import Output
 from shotsmith.errors import InputError
 
@@ -39,6 +39,7 @@ def command(
     test_size: Annotated[int | None, Option(min=1, help="Test rows.  [default: 300, or what the cap allows]")] = None,
     data_dir: Annotated[Path | None, Option(help="Holds a folder for each task.  [default: download]")] = None,
     retriever: Retriever = None,
+    rounds: Rounds = 1,
     select_model: Annotated[str | None, Option(help="Choose the demos on this model, and test on --model.")] = None,
     select_api_base: Annotated[str | None, Option(help="The address of --select-model.  [default: --api-base]")] = None,
     select_price: Annotated[str | None, Option(metavar="IN,OUT", help="As --price, for --select-model.")] = None,
@@ -75,6 +76,7 @@ def command(
         options.max_calls,
         k=k,
         votes=votes,
+        rounds=rounds,
         calls=calls,
         seeds=seeds,
         train_size=train_size and min(train_size, len(splits.train)),
@@ -107,6 +109,7 @@ def command(
             max_demo_tokens=max_demo_tokens,
             temperature=options.temperature,
             max_tokens=options.max_tokens,
+            rounds=rounds if rounds > 1 else None,
         )
         benchmark = Benchmark(chosen, splits, settings, entries, sizes.seeds, access, out, select_lm, manual)
         output.say(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from shotsmith.cli.options import OUT, File, ModelOptions, Out, Seed, TaskOptions, with_option_groups
+from shotsmith.cli.options import OUT, File, ModelOptions, Out, Rounds, Seed, TaskOptions, with_option_groups
 from shotsmith.cli.terminal import Output
 
 POOL_FILE, ROWS_FILE, CHAT_FILE = "pool.json", "pool.jsonl", "chat.jsonl"
@@ -17,7 +17,7 @@ def command(
     options: ModelOptions,
     task_options: TaskOptions,
     depth: Annotated[int, Option(min=0, help="Levels of the sufficiency tree; 0 climbs to the root.")] = 1,
-    rounds: Annotated[int, Option(min=1, help="Times that the kept rows are reshuffled and mined again.")] = 1,
+    rounds: Rounds = 1,
     require_gain: Annotated[
         bool, Option("--require-gain", help="Remove a row only if a demo turns a wrong answer right.")
     ] = False,

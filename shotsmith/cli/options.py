@@ -23,6 +23,7 @@ Retriever = Annotated[
     str | None, Option(help="Pick demos for each query: similar, diverse, random, entropy or inter_prompt.")
 ]
 MaxDemoTokens = Annotated[int | None, Option(min=1, help="A bound on the demos of one prompt together.")]
+Rounds = Annotated[int, Option(min=1, help="Times that FEEDER reshuffles the kept rows and mines them again.")]
 Votes = Annotated[int, Option(min=1, help="Answer by a majority of this many samples.")]
 TestSize = Annotated[int | None, Option(min=0, help="Rows held out for the test.  [default: a third, at most 300]")]
 

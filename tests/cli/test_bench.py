@@ -58,6 +58,14 @@ def test_a_dry_run_sends_and_writes_nothing_and_is_near_the_real_cost(bench, ser
     assert estimate["expected"]["calls"] == pytest.approx(server.count, rel=0.25)
 
 
+def test_more_rounds_mine_a_smaller_pool_and_need_their_own_folder(bench):
+    options = f"--methods feeder random-pool --retriever similar {SMALL}"
+    once, thrice = bench(options), bench(f"{options} --rounds 3", "b")
+    assert once["runs"][0]["pool_size"] > thrice["runs"][0]["pool_size"] == thrice["runs"][1]["pool_size"]
+    with pytest.raises(InputError, match="rounds was 3"):
+        bench(options, "b")
+
+
 @pytest.mark.parametrize("method", ["race", "feeder", "bootstrap-rs", "mipro"])
 def test_a_cut_run_counts_every_request_and_resumes_to_the_unbroken_result(bench, server, method):
     options = f"--methods random {method} {SMALL}"
