@@ -19,7 +19,6 @@ from transformers.pytorch_utils import Conv1D
 
 from shotsmith.errors import ModelError, StorageError
 from shotsmith.models.checkpoint import without_progress_bar
-from shotsmith.models.hardware import fused_attention_is_slow
 from shotsmith.models.local import LocalLM
 from shotsmith.models.packing import packs
 from shotsmith.models.tuning import Lesson, Tuning
@@ -39,9 +38,8 @@ def train(
     bar = Progress(console=Console(stderr=True), disable=not progress, refresh_per_second=2, redirect_stdout=False)
     with _seeded(seed), without_progress_bar(), tempfile.TemporaryDirectory() as scratch, bar:
         model = checkpoint._from_pretrained("AutoModelForCausalLM", dtype=dtype if mixed and tuning.lora else "float32")
-        # Plain attention keeps every score for the backward pass, which only short lessons can afford.
-        short = all(lesson.length <= _PACK_TOKENS for lesson in lessons)
-        if short and fused_attention_is_slow(device, getattr(torch, dtype)):
+        # Plain attention is faster here, but keeps every score for the backward pass, which long lessons cannot afford.
+        if mixed and device == "cpu" and all(lesson.length <= _PACK_TOKENS for lesson in lessons):
             model.set_attn_implementation("eager")
         if tuning.lora:
             model = _with_lora(model)

@@ -25,11 +25,6 @@ def best_dtype(device: str) -> str:
     return "bfloat16" if native else "float32"
 
 
-def fused_attention_is_slow(device: str, dtype: torch.dtype) -> bool:
-    """For bfloat16 on the CPU, oneDNN's plain products are several times as fast as torch's attention kernel."""
-    return device == "cpu" and dtype == torch.bfloat16 and best_dtype(device) == "bfloat16"
-
-
 class PackedLinear(torch.nn.Module):
     """A linear layer whose weights are laid out for oneDNN once, where torch does it on every call."""
 
@@ -39,6 +34,8 @@ class PackedLinear(torch.nn.Module):
         self.bias = None if bias is None else bias.clone()
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs.shape[-2] == 1:  # oneDNN adds up a single row in another order
+            return self.forward(torch.cat([inputs, inputs], -2))[..., :1, :]
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers import AttentionInterface
 
 from shotsmith.errors import ModelError
-from shotsmith.models.attention import KeyValueStore, PackedAttention, Span
+from shotsmith.models.attention import KEY_TILE, KeyValueStore, PackedAttention, Span
 from shotsmith.models.hardware import tune
 from shotsmith.models.prefix_cache import PrefixCache
 
@@ -33,10 +33,12 @@ class Query:
     """Asks what follows `tokens`, and what follows each of `branches` after them.
 
     A branch comes after its own prefixes. The answer is one row of log-probabilities, and one more for each branch.
+    The first `preamble` tokens are those that many requests begin with, and are attended to for all of them at once.
     """
 
     tokens: list[int]
     branches: Sequence[tuple[int, ...]] = ()
+    preamble: int = 0
 
 
 class Network:
@@ -65,14 +67,15 @@ class Network:
         for index, query in enumerate(queries):
             if len(tokens) >= STEP_TOKENS:
                 break
-            claim = self.cache.claim(query.tokens, len(query.branches), STEP_TOKENS)
+            preamble = query.preamble if KEY_TILE <= query.preamble < len(query.tokens) else 0
+            claim = self.cache.claim(_marked(query.tokens, preamble), len(query.branches), STEP_TOKENS)
             if claim is None:
                 break
             slots, filled, spare = claim
             finishes = len(slots) == len(query.tokens)
             branches = query.branches if finishes else ()
             start = min(filled, len(slots) - 1)  # Logits are not cached, so the last token is always run.
-            spans.append(_span(slots, start, branches, spare[: len(branches)]))
+            spans.append(_span(slots, start, preamble, branches, spare[: len(branches)]))
             tokens += [*query.tokens[start : len(slots)], *(branch[-1] for branch in branches)]
             if finishes:
                 wanted[index] = range(len(tokens) - len(branches) - 1, len(tokens))
@@ -126,7 +129,12 @@ class Network:
         )
 
 
-def _span(slots: list[int], start: int, branches: Sequence[tuple[int, ...]], spare: list[int]) -> Span:
+def _marked(tokens: list[int], preamble: int) -> list[int]:
+    """Where a preamble ends changes the last bits of what follows, so the cache must tell such tokens apart."""
+    return [*tokens[:preamble], ~tokens[preamble], *tokens[preamble + 1 :]] if preamble else tokens
+
+
+def _span(slots: list[int], start: int, preamble: int, branches: Sequence[tuple[int, ...]], spare: list[int]) -> Span:
     """The prompt's tokens from `start` see what precedes them. A branch sees the prompt and its own prefixes."""
     length = len(slots)
     visible = np.tri(length - start + len(branches), length + len(branches), start, dtype=bool)
@@ -135,4 +143,4 @@ def _span(slots: list[int], start: int, branches: Sequence[tuple[int, ...]], spa
         visible[row, length:] = False
         visible[row, [columns[branch[: depth + 1]] for depth in range(len(branch))]] = True
     positions = [*range(length), *(length + len(branch) - 1 for branch in branches)]
-    return Span(np.array(slots + spare), np.array(positions), visible, length)
+    return Span(np.array(slots + spare), np.array(positions), visible, preamble, length)

@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Generator
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +20,7 @@ Steps = Generator[Query, Any, T]
 
 # A rationale that runs on leaves this many tokens of `max_tokens` for each later field.
 _FIELD_RESERVE = 16
+_PREAMBLES = 64  # whose lengths are remembered
 
 
 class Replier:
@@ -27,6 +30,7 @@ class Replier:
         self._capacity = network.cache.capacity
         self._end_tokens = network.end_tokens | ({vocabulary.tokenizer.eos_token_id} - {None})
         self._spellings: dict[tuple[str, ...], list[tuple[int, ...]]] = {}
+        self._length = lru_cache(_PREAMBLES)(lambda text: len(vocabulary.encode(text)))
 
     def reply(self, request: lm15.Request, sample: str) -> Steps[lm15.Response]:
         config = request.config
@@ -36,10 +40,13 @@ class Replier:
         sampler = Sampler(config.temperature, config.top_k, config.top_p, int.from_bytes(seed))
         if form:
             prompt = "\n\n".join(message["content"] for message in messages)
-            return (yield from self._fill(request, prompt, form, sampler))
+            # The last block is the query's, and it opens with a field's name.
+            head = prompt[: max(0, *(prompt.rfind(f"\n{end}") for end in form["ends"]))]
+            return (yield from _after(self._length(head), self._fill(request, prompt, form, sampler)))
         tokens = self._vocabulary.encode_chat(messages)
+        preamble = self._length("".join(message["content"] for message in messages[:-1]))
         limit = config.max_tokens or self._context_length
-        text, used, ended = yield from self._write(tokens, limit, config.stop, sampler)
+        text, used, ended = yield from _after(preamble, self._write(tokens, limit, config.stop, sampler))
         return _response(request, text, len(tokens), used, ended)
 
     def _fill(self, request: lm15.Request, prompt: str, form: Form, sampler: Sampler) -> Steps[lm15.Response]:
@@ -123,6 +130,16 @@ class Replier:
                 f"The prompt and its answer need {max(positions, slots)} tokens, and the model's context holds "
                 f"{self._context_length}. Use fewer or shorter demos, or a shorter input."
             )
+
+
+def _after(preamble: int, steps: Steps[T]) -> Steps[T]:
+    """The same steps, each query saying how many of its tokens precede the request's own text."""
+    answer = None
+    try:
+        while True:
+            answer = yield replace(steps.send(answer), preamble=preamble)
+    except StopIteration as end:
+        return end.value
 
 
 def _messages(request: lm15.Request) -> list[dict[str, str]]:

@@ -138,8 +138,10 @@ def test_other_adapters_get_the_chat_template(pair):
 
 
 @pytest.mark.parametrize(("kind", "settings"), [("mistral", {"sliding_window": 7}), ("qwen3", {"head_dim": 16})])
-def test_other_architectures_agree_on_a_prompt_of_several_passes(save_tiny, tmp_path, kind, settings):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_other_architectures_agree_on_a_prompt_of_several_passes(save_tiny, tmp_path, kind, settings, as_on_a_gpu):
     lm = save_tiny(tmp_path, kind, **settings)
+    lm._checkpoint.load().network._store.fused |= as_on_a_gpu
     expected = Reference(tmp_path).label_logprobs(DEMOS * 15, REVIEWS[0])
     np.testing.assert_allclose(label_logprobs(lm, DEMOS * 15, REVIEWS[0]), expected, atol=2e-3)
 
@@ -163,12 +165,14 @@ def test_scores_do_not_depend_on_the_batch(lm):
 @pytest.mark.parametrize("source", [SMOL, GPT2])
 def test_generated_tokens_do_not_depend_on_the_batch_or_the_cache(source):
     lm = LocalLM(source, device="cpu")
-    network, tokens = lm._checkpoint.load().network, lm._checkpoint.vocabulary.encode("One, two, three. " * 12)
+    network, tokens = lm._checkpoint.load().network, lm._checkpoint.vocabulary.encode("One, two, three. " * 30)[:140]
     network.cache.clear()
-    (at_once,) = network.step([Query(tokens)]).values()
+    (at_once,) = network.step([Query(tokens, preamble=70)]).values()
     network.cache.clear()
-    for end in range(60, len(tokens) + 1):  # across a tile of keys, beside another request
-        by_token = network.step([Query(tokens[:30] + tokens[40:end]), Query(tokens[:end])])[1]
+    network.step([Query(tokens[:100], preamble=80)])  # the same tokens, split elsewhere
+    for end in range(130, 141):  # across a tile of keys, now alone and now beside another request
+        queries = [Query(each, preamble=70) for each in (tokens[:end], tokens[:70] + tokens[81:end])]
+        by_token = network.step(queries[: 1 + end % 2])[0]
     np.testing.assert_allclose(by_token, at_once, rtol=0, atol=0 if best_dtype("cpu") == "bfloat16" else 1e-3)
 
 
