@@ -1,14 +1,15 @@
-"""Time LocalLM through the public API, and llama-server on the same prompts in the same run.
+"""Time LocalLM through the public API, and a peer on the same prompts in the same run.
 
     python scripts/local_speed.py --data-dir DATA --llama-server BIN/llama-server --gguf 360m-q8.gguf
     python scripts/local_speed.py --data-dir DATA --task gsm8k --model HuggingFaceTB/SmolLM2-1.7B-Instruct \
-        --sets 1 --k 4 --items 24
+        --sets 1 --k 4 --items 24 --generate
 
 Loading is left out of both timings. Run it on an idle machine.
 """
 
 import argparse
 import json
+import os
 import random
 import resource
 import socket
@@ -24,9 +25,12 @@ from pathlib import Path
 
 import dspy
 import tenacity
+import torch
+import transformers
 
 import shotsmith
 from shotsmith.benchmarks.tasks import Task, get_task
+from shotsmith.models.hardware import best_dtype
 from shotsmith.models.local import DEFAULT_MODEL
 
 SLOTS = 8
@@ -38,6 +42,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--data-dir", type=Path)
     parser.add_argument("--llama-server", type=Path, help="the program; needs --gguf")
     parser.add_argument("--gguf", type=Path, help="the same model as a Q8_0 file")
+    parser.add_argument("--generate", action="store_true", help="time transformers' generate on a reasoning task")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--task", default="trec")
     parser.add_argument("--sets", type=int, default=4, help="random demo sets")
@@ -100,10 +105,38 @@ def ask(url: str, prompt: str) -> None:
         response.read()
 
 
+def prompts_of(program: dspy.Module, rows: list[dspy.Example]) -> list[str]:
+    (predictor,) = program.predictors()
+    return [shotsmith.PlainAdapter().prompt_text(predictor.signature, predictor.demos, row.inputs()) for row in rows]
+
+
+@torch.inference_mode()
+def time_generate(task: Task, programs: dict[str, dspy.Module], rows: list[dspy.Example], name: str) -> float:
+    """One batch a set, on copies of its prefix's cache. It stops after the rationale, which favours it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=best_dtype("cpu"))
+    start = time.perf_counter()
+    for program in programs.values():
+        prompts = tokenizer(prompts_of(program, rows)).input_ids
+        prefix = torch.tensor([os.path.commonprefix(prompts)])  # noqa: RUF071 (tokens, not paths)
+        cache = model(prefix, logits_to_keep=1).past_key_values
+        cache.batch_repeat_interleave(len(rows))
+        own = tokenizer.pad({"input_ids": [each[prefix.shape[1] :] for each in prompts]}, return_tensors="pt")
+        shared = prefix.expand(len(rows), -1)
+        model.generate(
+            torch.cat([shared, own.input_ids], 1),
+            attention_mask=torch.cat([torch.ones_like(shared), own.attention_mask], 1),
+            past_key_values=cache,
+            do_sample=False,
+            max_new_tokens=task.max_tokens,
+            stop_strings=["\nAnswer:", "\nQuestion:"],
+            tokenizer=tokenizer,
+        )
+    return time.perf_counter() - start
+
+
 def time_server(url: str, programs: dict[str, dspy.Module], rows: list[dspy.Example]) -> float:
-    adapter = shotsmith.PlainAdapter()
-    predictors = [program.predictors()[0] for program in programs.values()]
-    prompts = [adapter.prompt_text(each.signature, each.demos, row.inputs()) for each in predictors for row in rows]
+    prompts = [prompt for program in programs.values() for prompt in prompts_of(program, rows)]
     start = time.perf_counter()
     with ThreadPoolExecutor(SLOTS) as pool:
         list(pool.map(lambda prompt: ask(url, prompt), prompts))
@@ -123,11 +156,15 @@ def main() -> None:
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"LocalLM: {checks} checks, {checks / seconds:.2f} a second, {seconds / checks:.3f} s each")
     print(f"Peak memory: {peak_bytes / 1e9:.2f} GB")
+    peers = {}
     if arguments.llama_server:
         with llama_server(arguments.llama_server, arguments.gguf) as url:
-            server_seconds = time_server(url, programs, rows)
-        print(f"llama-server: {checks / server_seconds:.2f} a second")
-        print(f"LocalLM is {server_seconds / seconds:.1f} times as fast")
+            peers["llama-server"] = time_server(url, programs, rows)
+    if arguments.generate:
+        peers["generate"] = time_generate(task, programs, rows, arguments.model)
+    for name, theirs in peers.items():
+        print(f"{name}: {checks / theirs:.2f} a second, {theirs / checks:.3f} s each")
+        print(f"LocalLM is {theirs / seconds:.1f} times as fast")
 
 
 if __name__ == "__main__":
