@@ -15,7 +15,8 @@ class Workers:
     """
 
     def __init__(self, most: int) -> None:
-        self._most, self._started = most, 0
+        self._most, self._unfinished = most, 0
+        self._threads: list[threading.Thread] = []
         self._shifts: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     def run_all(self, work: Callable[[int], None], count: int, seconds: float = math.inf) -> None:
@@ -38,22 +39,28 @@ class Workers:
             ended.release()
 
         deadline, shifts = time.monotonic() + seconds, min(self._most, count)
+        self._unfinished += shifts
         try:
             for place in range(shifts):
                 self._shifts.put(shift)
-                if place == self._started:
-                    threading.Thread(target=self._serve, daemon=True).start()
-                    self._started += 1
+                if place == len(self._threads):
+                    self._threads.append(threading.Thread(target=self._serve, daemon=True))
+                    self._threads[-1].start()
             for _ in range(shifts):
-                ended.acquire(timeout=min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX))
+                wait = min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
+                self._unfinished -= ended.acquire(timeout=wait)
         finally:
             over.set()
         if errors:
             raise min(errors.copy().items(), key=lambda entry: (not isinstance(entry[1], Exception), entry[0]))[1]
 
     def close(self) -> None:
-        for _ in range(self._started):
+        for _ in self._threads:
             self._shifts.put(None)
+        # A thread can hold the last reference to a local model, and a daemon that frees tensors at exit aborts Python.
+        if not self._unfinished:
+            for thread in self._threads:
+                thread.join()
 
     def _serve(self) -> None:
         for shift in iter(self._shifts.get, None):
