@@ -1,13 +1,16 @@
 """Print the tables of docs/results.md and draw docs/headline.svg, from the results in docs/results/."""
 
 from pathlib import Path
+from statistics import fmean
 
 from shotsmith.benchmarks.plot import plot_svg
 from shotsmith.benchmarks.results import Results, Summary
 from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE
+from shotsmith.optimizers.intervals import Interval, mean_interval, paired_interval
 
 DOCS = Path(__file__).parents[1] / "docs"
 TASKS = {"TREC": "trec", "SST-5": "sst5", "SUBJ": "subj"}
+REASONING = {"GSM8K": "gsm8k", "StrategyQA": "strategyqa", "FinQA": "finqa"}
 RACES = ("race@600", "race-no-probs@600")
 
 
@@ -24,7 +27,11 @@ def accuracy(row: Summary | None) -> str:
 def lead(results: Results, name: str, over: str) -> str:
     if not {name, over} <= results.by_name().keys():
         return ""
-    mean, low, high = (100 * value for value in results.gain(name, over))
+    return points(results.gain(name, over))
+
+
+def points(interval: Interval) -> str:
+    mean, low, high = (100 * value for value in interval)
     return f"{mean:+.1f} (one seed)" if high == float("inf") else f"{mean:+.1f} ({low:+.1f} to {high:+.1f})"
 
 
@@ -42,8 +49,7 @@ def without_quotations(folder: Path) -> Results:
     return results
 
 
-def main() -> None:
-    panels = {title: without_quotations(DOCS / "results" / task) for title, task in TASKS.items()}
+def headline(panels: dict[str, Results]) -> None:
     (DOCS / "headline.svg").write_text(plot_svg(panels), encoding="utf-8")
     summaries = [{row.name: row for row in results.summary()} for results in panels.values()]
     calls: dict[str, list[float]] = {}
@@ -60,6 +66,37 @@ def main() -> None:
         others = [name for name in calls if name not in (*RACES, "zero-shot")]
         rows = [[f"`{name}`", *(lead(results, race, name) for results in panels.values())] for name in others]
         table([f"`{race}` less", *panels], rows)
+
+
+def feeder(panels: dict[str, Results]) -> None:
+    rows = []
+    for title, results in panels.items():
+        for row in results.summary():
+            pool = fmean(run.pool_size or 0 for run in results.by_name()[row.name])
+            paired = "" if row.name == "feeder" else lead(results, "feeder", row.name)
+            rows.append([title, f"`{row.name}`", f"{pool:.0f}", f"{row.calls:.0f}", accuracy(row), paired])
+    table(["Task", "Method", "Pool", "Calls made", "Accuracy", "`feeder` less this"], rows)
+
+
+def reasoning(stored: dict[str, Results]) -> None:
+    """There is one seed, so leads are paired by test row."""
+    rows = []
+    for title, task in REASONING.items():
+        (baseline,) = stored[task].by_name()["random"]
+        for results in (each for each in stored.values() if each.settings.task == task):
+            votes = f", {results.settings.votes} votes" if results.settings.votes > 1 else ""
+            for run in results.runs:
+                score = "{:.1f} ({:.1f} to {:.1f})".format(*(100 * value for value in mean_interval(run.scores)))
+                paired = "" if run is baseline else points(paired_interval(run.scores, baseline.scores))
+                rows.append([title, f"`{run.name}`{votes}", str(run.calls), str(len(run.scores)), score, paired])
+    table(["Task", "Method", "Calls made", "Test rows", "Accuracy", "Lead over `random`"], rows)
+
+
+def main() -> None:
+    stored = {path.parent.name: without_quotations(path.parent) for path in sorted(DOCS.glob(f"*/*/{RESULTS_FILE}"))}
+    headline({title: stored[task] for title, task in TASKS.items()})
+    feeder({title: stored[f"feeder-{task}"] for title, task in TASKS.items()})
+    reasoning(stored)
 
 
 if __name__ == "__main__":
