@@ -119,14 +119,14 @@ def time_generate(task: Task, programs: dict[str, dspy.Module], rows: list[dspy.
     for program in programs.values():
         prompts = tokenizer(prompts_of(program, rows)).input_ids
         prefix = torch.tensor([os.path.commonprefix(prompts)])  # noqa: RUF071 (tokens, not paths)
-        cache = model(prefix, logits_to_keep=1).past_key_values
+        cache = model(prefix, logits_to_keep=1).cache
         cache.batch_repeat_interleave(len(rows))
         own = tokenizer.pad({"input_ids": [each[prefix.shape[1] :] for each in prompts]}, return_tensors="pt")
         shared = prefix.expand(len(rows), -1)
         model.generate(
             torch.cat([shared, own.input_ids], 1),
             attention_mask=torch.cat([torch.ones_like(shared), own.attention_mask], 1),
-            past_key_values=cache,
+            cache=cache,
             do_sample=False,
             max_new_tokens=task.max_tokens,
             stop_strings=["\nAnswer:", "\nQuestion:"],
