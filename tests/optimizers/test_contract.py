@@ -198,8 +198,9 @@ def test_an_expired_key_is_explained_and_the_rerun_pays_only_for_the_rest(kind, 
 def test_a_run_stopped_half_way_resumes_to_the_unbroken_result(stop):
     """One child runs all three optimizers at once, because starting Python is the slow part."""
     code = """if True:
-        import sys, threading, dspy
+        import signal, sys, threading, dspy
         from contract import SMALL, compile_with
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
         def run(kind):
             compile_with(kind, dspy.LM("openai/" + kind.__name__, api_base=sys.argv[1], api_key="k", model_type="chat"))
         first, *others = SMALL
