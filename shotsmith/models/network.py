@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from shotsmith.errors import ModelError
 from shotsmith.models.attention import KEY_TILE, KeyValueStore, PackedAttention, Span
 from shotsmith.models.hardware import tune
-from shotsmith.models.prefix_cache import PrefixCache
+from shotsmith.models.prefix_cache import Claim, PrefixCache
 
 # Enough rows for matrix products at full speed, and few enough for activations to stay in the CPU's cache.
 STEP_TOKENS = 512
@@ -62,7 +62,7 @@ class Network:
         """Work on the first queries, as many as fill one pass, and return the finished ones' answers by index."""
         self.cache.begin_step()
         tokens: list[int] = []
-        spans: list[Span] = []
+        admitted: list[tuple[Claim, int, int, Sequence[tuple[int, ...]]]] = []
         wanted: dict[int, range] = {}
         for index, query in enumerate(queries):
             if len(tokens) >= STEP_TOKENS:
@@ -71,14 +71,16 @@ class Network:
             claim = self.cache.claim(_marked(query.tokens, preamble), len(query.branches), STEP_TOKENS)
             if claim is None:
                 break
-            slots, filled, spare = claim
-            finishes = len(slots) == len(query.tokens)
+            length = len(claim.nodes)
+            finishes = length == len(query.tokens)
             branches = query.branches if finishes else ()
-            start = min(filled, len(slots) - 1)  # Logits are not cached, so the last token is always run.
-            spans.append(_span(slots, start, preamble, branches, spare[: len(branches)]))
-            tokens += [*query.tokens[start : len(slots)], *(branch[-1] for branch in branches)]
+            start = min(claim.filled, length - 1)  # Logits are not cached, so the last token is always run.
+            admitted.append((claim, start, preamble, branches))
+            tokens += [*query.tokens[start:length], *(branch[-1] for branch in branches)]
             if finishes:
                 wanted[index] = range(len(tokens) - len(branches) - 1, len(tokens))
+        self.cache.settle()
+        spans = [_span(*each) for each in admitted]
         positions = np.concatenate([span.positions[-len(span.visible) :] for span in spans]).tolist()
         rows = [row for rows in wanted.values() for row in rows]
         try:
@@ -134,13 +136,13 @@ def _marked(tokens: list[int], preamble: int) -> list[int]:
     return [*tokens[:preamble], ~tokens[preamble], *tokens[preamble + 1 :]] if preamble else tokens
 
 
-def _span(slots: list[int], start: int, preamble: int, branches: Sequence[tuple[int, ...]], spare: list[int]) -> Span:
+def _span(claim: Claim, start: int, preamble: int, branches: Sequence[tuple[int, ...]]) -> Span:
     """The prompt's tokens from `start` see what precedes them. A branch sees the prompt and its own prefixes."""
-    length = len(slots)
+    length = len(claim.nodes)
     visible = np.tri(length - start + len(branches), length + len(branches), start, dtype=bool)
     columns = {branch: length + index for index, branch in enumerate(branches)}
     for row, branch in enumerate(branches, length - start):
         visible[row, length:] = False
         visible[row, [columns[branch[: depth + 1]] for depth in range(len(branch))]] = True
     positions = [*range(length), *(length + len(branch) - 1 for branch in branches)]
-    return Span(np.array(slots + spare), np.array(positions), visible, preamble, length)
+    return Span(np.array(claim.slots()[: len(positions)]), np.array(positions), visible, preamble, length)

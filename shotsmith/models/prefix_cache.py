@@ -11,8 +11,20 @@ _ROOT = -1
 @dataclass(slots=True)
 class _Node:
     id: int
-    slot: int
     last_step: int
+    slot: int = -1
+
+
+@dataclass
+class Claim:
+    """A request's share of one step. Its slots are known once the step is settled."""
+
+    nodes: list[_Node]
+    filled: int
+    spare: list[_Node]
+
+    def slots(self) -> list[int]:
+        return [node.slot for node in (*self.nodes, *self.spare)]
 
 
 class PrefixCache:
@@ -33,23 +45,23 @@ class PrefixCache:
         self._once: OrderedDict[tuple[int, int], _Node] = OrderedDict()
         self._shared: OrderedDict[tuple[int, int], _Node] = OrderedDict()
         self._unused = list(reversed(range(self.capacity)))
-        self._lent: list[int] = []
+        self._lent: list[_Node] = []
+        self._unplaced: list[_Node] = []
         self.room = self.capacity
 
     def begin_step(self) -> None:
         self._step += 1
-        self._unused += self._lent
+        self._unused += [node.slot for node in self._lent]
         self._lent = []
         self.room = self.capacity
 
-    def claim(self, tokens: Sequence[int], spare: int, most_new: int) -> tuple[list[int], int, list[int]] | None:
-        """Slots for `tokens`, how many of them are already filled, and `spare` more slots for this step alone.
+    def claim(self, tokens: Sequence[int], spare: int, most_new: int) -> Claim | None:
+        """Room for `tokens`, and for `spare` more in this step alone. Past `most_new` new tokens the rest waits.
 
-        Past `most_new` new tokens the rest gets no slots. None means that the step has no room left.
+        None means that they do not all fit: a prompt that could not be finished would be evicted and begun again.
         """
         path = self._find(tokens)
-        new = tokens[len(path) : len(path) + most_new]
-        needed = sum(node.last_step != self._step for _, node in path) + len(new) + spare
+        needed = sum(node.last_step != self._step for _, node in path) + len(tokens) - len(path) + spare
         if needed > self.room:
             return None
         self.room -= needed
@@ -58,15 +70,21 @@ class PrefixCache:
             self._once.pop(key, None)
             self._shared[key] = node
             self._shared.move_to_end(key)
-        slots = [node.slot for _, node in path]
-        parent = path[-1][1].id if path else _ROOT
-        for token in new:
-            node = self._once[parent, token] = _Node(next(self._ids), self._free_slot(), self._step)
-            slots.append(node.slot)
-            parent = node.id
-        lent = [self._free_slot() for _ in range(spare)]
+        nodes = [node for _, node in path]
+        for token in tokens[len(path) : len(path) + most_new]:
+            parent = nodes[-1].id if nodes else _ROOT
+            nodes.append(_Node(next(self._ids), self._step))
+            self._once[parent, token] = nodes[-1]
+        lent = [_Node(next(self._ids), self._step) for _ in range(spare)]
         self._lent += lent
-        return slots, len(path), lent
+        self._unplaced += nodes[len(path) :] + lent
+        return Claim(nodes, len(path), lent)
+
+    def settle(self) -> None:
+        """Give the new tokens their slots. Doing so between claims would evict what a later claim needs."""
+        for node in self._unplaced:
+            node.slot = self._free_slot()
+        self._unplaced = []
 
     def _find(self, tokens: Sequence[int]) -> list[tuple[tuple[int, int], _Node]]:
         path = []

@@ -191,13 +191,31 @@ def test_scores_hold_while_the_cache_evicts(save_tiny, tmp_path):
     np.testing.assert_allclose(together(lambda check: label_logprobs(lm, *check), checks), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_long_prompts_that_overfill_the_cache_are_computed_about_once(save_tiny, tmp_path, seed):
+    network = save_tiny(tmp_path)._checkpoint.load().network
+    network.cache = PrefixCache(3000)
+    computed = []
+    network.model.register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].shape[1]))
+    rng = random.Random(seed)
+    waiting = [(Query(rng.choices(range(1000), k=rng.randint(600, 1100))), rng.randint(10, 30)) for _ in range(6)]
+    waiting = [(query, len(query.tokens) + reply) for query, reply in waiting]
+    needed = sum(length for _, length in waiting)
+    while waiting:
+        for index in network.step([query for query, _ in waiting]):
+            waiting[index][0].tokens.append(7)
+        waiting = [(query, length) for query, length in waiting if len(query.tokens) < length]
+    assert sum(computed) < 1.1 * needed
+
+
 def test_the_cache_keeps_shared_prefixes_over_single_items():
     cache, prefix = PrefixCache(64), list(range(20))
     for tokens in [[*prefix, 100], [*prefix, 101], *([item] * 10 for item in range(200, 250))]:
         cache.begin_step()
         cache.claim(tokens, 0, 512)
+        cache.settle()
     cache.begin_step()
-    assert cache.claim([*prefix, 102], 0, 512)[1] == len(prefix)
+    assert cache.claim([*prefix, 102], 0, 512).filled == len(prefix)
 
 
 def test_a_stop_string_cuts_the_text(lm):
