@@ -12,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import dspy
+import numpy as np
 
 from shotsmith import LocalLM, PlainAdapter, Race, compare, transfer
 from shotsmith.benchmarks.tasks import get_task
@@ -57,7 +58,8 @@ def main() -> None:
     for name, own in scores.items():
         lead = student_interval([ours - theirs for ours, theirs in zip(scores[VERIFIED], own, strict=True)])
         paired = "" if name == VERIFIED else "{:+.1f} ({:+.1f} to {:+.1f})".format(*lead)
-        print(f"| {name} | {'{:.1f} ({:.1f} to {:.1f})'.format(*student_interval(own))} | {paired} |")
+        accuracy = "{:.1f} ({:.1f} to {:.1f})".format(*np.clip(student_interval(own), 0, 100))
+        print(f"| {name} | {accuracy} | {paired} |")
 
 
 if __name__ == "__main__":
