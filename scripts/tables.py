@@ -18,21 +18,21 @@ def order(row: Summary) -> tuple[int, bool, str]:
     return int(row.name.partition("@")[2] or 0), row.name not in ("zero-shot", *RACES), row.method
 
 
+def percent(interval: Interval, sign: str = "") -> str:
+    mean, low, high = (f"{100 * value:{sign}.1f}" for value in interval)
+    return f"{mean} (one seed)" if interval.high == float("inf") else f"{mean} ({low} to {high})"
+
+
 def accuracy(row: Summary | None) -> str:
     if row is None:
         return ""
-    return f"{100 * row.score:.1f} ({100 * row.low:.1f} to {100 * row.high:.1f}), n={len(row.seeds)}"
+    return f"{percent(Interval(row.score, row.low, row.high))}, n={len(row.seeds)}"
 
 
 def lead(results: Results, name: str, over: str) -> str:
     if not {name, over} <= results.by_name().keys():
         return ""
-    return points(results.gain(name, over))
-
-
-def points(interval: Interval) -> str:
-    mean, low, high = (100 * value for value in interval)
-    return f"{mean:+.1f} (one seed)" if high == float("inf") else f"{mean:+.1f} ({low:+.1f} to {high:+.1f})"
+    return percent(results.gain(name, over), "+")
 
 
 def table(header: list[str], rows: list[list[str]]) -> None:
@@ -86,8 +86,8 @@ def reasoning(stored: dict[str, Results]) -> None:
         for results in (each for each in stored.values() if each.settings.task == task):
             votes = f", {results.settings.votes} votes" if results.settings.votes > 1 else ""
             for run in results.runs:
-                score = "{:.1f} ({:.1f} to {:.1f})".format(*(100 * value for value in mean_interval(run.scores)))
-                paired = "" if run is baseline else points(paired_interval(run.scores, baseline.scores))
+                score = percent(mean_interval(run.scores))
+                paired = "" if run is baseline else percent(paired_interval(run.scores, baseline.scores), "+")
                 rows.append([title, f"`{run.name}`{votes}", str(run.calls), str(len(run.scores)), score, paired])
     table(["Task", "Method", "Calls made", "Test rows", "Accuracy", "Lead over `random`"], rows)
 
