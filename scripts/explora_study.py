@@ -18,7 +18,7 @@ import dspy
 from shotsmith import Explora, LocalLM, PlainAdapter, compare
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.optimizers.baselines import RandomSet
-from shotsmith.optimizers.intervals import student_interval
+from shotsmith.oracles.intervals import student_interval
 
 SEEDS, K, TRAIN_ROWS, TEST_ROWS = 3, 6, 600, 300
 

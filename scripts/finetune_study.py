@@ -21,7 +21,7 @@ from shotsmith.models.encoder import DEFAULT_ENCODER
 from shotsmith.models.finetune import train
 from shotsmith.models.tuning import Tuning
 from shotsmith.optimizers.bilevel import lessons_of
-from shotsmith.optimizers.intervals import student_interval
+from shotsmith.oracles.intervals import student_interval
 from shotsmith.programs.demos import stored
 from shotsmith.programs.retrieval import Retrieval
 from shotsmith.storage import read_json, write_document

@@ -6,7 +6,7 @@ from statistics import fmean
 from shotsmith.benchmarks.plot import plot_svg
 from shotsmith.benchmarks.results import Results, Summary
 from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE
-from shotsmith.optimizers.intervals import Interval, mean_interval, paired_interval
+from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
 
 DOCS = Path(__file__).parents[1] / "docs"
 TASKS = {"TREC": "trec", "SST-5": "sst5", "SUBJ": "subj"}

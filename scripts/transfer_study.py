@@ -16,7 +16,7 @@ import numpy as np
 
 from shotsmith import LocalLM, PlainAdapter, Race, compare, transfer
 from shotsmith.benchmarks.tasks import get_task
-from shotsmith.optimizers.intervals import student_interval
+from shotsmith.oracles.intervals import student_interval
 
 SOURCE_CHECKS, TRAIN_ROWS = 600, 600
 VERIFIED = "verified, 200 calls"

@@ -5,7 +5,7 @@ from typing import Any
 
 # Names load on first use, so that `shotsmith --help` does not wait for DSPy.
 _HOMES = {
-    "Budget": "oracles.budget",
+    "Budget": "oracles.requests.budget",
     "ExemplarSet": "programs.exemplars",
     "Explora": "optimizers.explora",
     "Feeder": "optimizers.feeder",

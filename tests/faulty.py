@@ -1,4 +1,4 @@
-"""Small jobs and scripted faults for testing the oracle. Every server is on loopback."""
+"""Small jobs and scripted faults for testing the evaluator. Every server is on loopback."""
 
 import json
 import tempfile

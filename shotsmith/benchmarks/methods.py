@@ -17,9 +17,9 @@ from shotsmith.optimizers.explora import Explora
 from shotsmith.optimizers.feeder import Feeder
 from shotsmith.optimizers.race import Race
 from shotsmith.optimizers.report import Spending
-from shotsmith.oracles.budget import Cost
 from shotsmith.oracles.estimate import Estimate
-from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.evaluator import Access
+from shotsmith.oracles.requests.budget import Cost
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Method as RetrievalMethod
 

@@ -1,4 +1,4 @@
-"""DSPy's own optimizers, set up for a number of calls and counted at our gate."""
+"""DSPy's own optimizers, set up for a number of calls and counted at our meter."""
 
 import contextlib
 import io
@@ -14,9 +14,9 @@ from dspy.utils.callback import BaseCallback
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.report import Spending
-from shotsmith.oracles.budget import Halt
-from shotsmith.oracles.oracle import Access, Oracle
+from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.progress import logging_only
+from shotsmith.oracles.requests.budget import Halt
 from shotsmith.programs.content import demo_tokens
 
 # Rows that hold their answers need no traces, and one is the fewest that random search allows.
@@ -65,17 +65,17 @@ def run_peer(
     compiled, spending, workers = None, Spending(), _Workers()
     with (
         dspy.context(lm=access.lm, callbacks=[*dspy.settings.callbacks, workers]),
-        Oracle.open(metric, access, peer.__name__) as oracle,
+        Evaluator.open(metric, access, peer.__name__) as evaluator,
         _silenced(),
     ):
         try:
             compiled = peer(program, train, val, calls, seed, shared)
         except Halt:
-            oracle.gate.stop()
+            evaluator.meter.stop()
             workers.join()
             raise
-    spending.account_for(oracle)
-    return None if oracle.exhausted else compiled, spending
+    spending.account_for(evaluator)
+    return None if evaluator.exhausted else compiled, spending
 
 
 class _Workers(BaseCallback):

@@ -8,7 +8,7 @@ import numpy as np
 import pydantic
 
 from shotsmith.errors import InputError
-from shotsmith.optimizers.intervals import Interval, mean_interval, student_interval
+from shotsmith.oracles.intervals import Interval, mean_interval, student_interval
 from shotsmith.programs.demos import Demo
 from shotsmith.storage import PathLike, read_document, write_document
 

@@ -20,10 +20,10 @@ from shotsmith.errors import InputError
 from shotsmith.optimizers.comparison import estimate_comparison, run_comparison
 from shotsmith.optimizers.forecast import require_a_cap
 from shotsmith.optimizers.report import Spending
-from shotsmith.oracles.budget import Cost
 from shotsmith.oracles.estimate import Estimate
-from shotsmith.oracles.oracle import Access
-from shotsmith.oracles.pricing import Tariff
+from shotsmith.oracles.evaluator import Access
+from shotsmith.oracles.requests.budget import Cost
+from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.programs.content import demo_tokens
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Method as RetrievalMethod
@@ -74,7 +74,7 @@ class Benchmark:
             require_a_cap(estimate)
         budget = self.access.budget_in_force()
         if budget.usd is not None:  # before the selecting model is paid
-            Tariff(self.access.lm, budget.prices).require()
+            Prices(self.access.lm, budget.prices).require()
         access = dataclasses.replace(self.access, budget=budget)
         counted = budget.spent
 

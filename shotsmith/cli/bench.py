@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import dspy
 
     from shotsmith.benchmarks.results import Results
-    from shotsmith.oracles.budget import Budget
+    from shotsmith.oracles.requests.budget import Budget
 
 
 @with_option_groups
@@ -133,11 +133,11 @@ def command(
 def _selecting_model(options: ModelOptions, max_tokens: int, budget: "Budget") -> "dspy.BaseLM":
     """The model, with its price added to `budget`."""
     from shotsmith.cli.models import connected
-    from shotsmith.oracles.pricing import Tariff
+    from shotsmith.oracles.requests.pricing import Prices
 
     with connected(options, max_tokens) as access:
         budget.prices |= access.budget_in_force().prices
-    if budget.usd is not None and not Tariff(access.lm, budget.prices).known:
+    if budget.usd is not None and not Prices(access.lm, budget.prices).known:
         raise InputError(
             f"A dollar cap needs the price of {options.model}, which is not known. Give it in dollars a million "
             "input and output tokens, as --select-price 0.15,0.60, or 0,0 for a server of your own."

@@ -11,9 +11,9 @@ from shotsmith.cli.task import FileTask
 from shotsmith.optimizers.arena import checks_within
 from shotsmith.optimizers.baselines import RandomSet
 from shotsmith.optimizers.comparison import Comparison, estimate_comparison, run_comparison
-from shotsmith.oracles.budget import Cost
 from shotsmith.oracles.estimate import Estimate
-from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.evaluator import Access
+from shotsmith.oracles.requests.budget import Cost
 from shotsmith.programs.content import content_key
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import run_program, with_demos

@@ -17,10 +17,10 @@ from shotsmith.cli.options import ModelOptions
 from shotsmith.errors import InputError
 from shotsmith.models.local import PREFIX, LocalLM
 from shotsmith.optimizers.forecast import require_a_cap
-from shotsmith.oracles.budget import DEFAULT_CALLS, Budget
 from shotsmith.oracles.estimate import Estimate
-from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import logging_only
+from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget
 from shotsmith.programs.plain_adapter import PlainAdapter
 
 _ADAPTERS = {

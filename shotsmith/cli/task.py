@@ -17,7 +17,7 @@ from shotsmith.cli.files import field_name, read_dataset, read_table
 from shotsmith.cli.options import TaskOptions
 from shotsmith.errors import InputError
 from shotsmith.optimizers.rows import distinct, read_rows
-from shotsmith.oracles.cache import digest
+from shotsmith.oracles.requests.cache import digest
 from shotsmith.programs import vote
 from shotsmith.programs.content import normalised
 from shotsmith.programs.labels import closed_set

@@ -26,8 +26,8 @@ def command(
     from shotsmith.cli.models import connected, shared_budget
     from shotsmith.cli.task import load_task
     from shotsmith.optimizers.transfer import DEFAULT_CHECKS, Transfer, transfer
-    from shotsmith.oracles.budget import Cost
     from shotsmith.oracles.estimate import Estimate
+    from shotsmith.oracles.requests.budget import Cost
 
     output, source = Output(options.as_json), outputs.load_exemplars(exemplars)
     if (out / outputs.EXEMPLARS_FILE).resolve() == outputs.exemplars_path(exemplars).resolve():

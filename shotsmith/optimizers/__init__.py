@@ -1,1 +1,1 @@
-"""DSPy teleprompters, each a thin layer between a search and the oracle."""
+"""DSPy teleprompters, each a thin layer between a search and the evaluator."""

@@ -1,4 +1,4 @@
-"""Where a search meets the oracle: ids in, scores out."""
+"""Where a search meets the evaluator: ids in, scores out."""
 
 import math
 from collections import defaultdict
@@ -13,9 +13,9 @@ from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRAC
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.search.checks import Demos, Results, Trial
 from shotsmith.optimizers.search.subsets import grow
-from shotsmith.oracles.budget import Budget, Cost
 from shotsmith.oracles.checks import Check, Outcome, Row
-from shotsmith.oracles.oracle import Oracle
+from shotsmith.oracles.evaluator import Evaluator
+from shotsmith.oracles.requests.budget import Budget, Cost
 from shotsmith.programs.content import content_key, normalised
 from shotsmith.programs.labels import label_text
 
@@ -39,12 +39,12 @@ class Arena:
     Item ids number the validation rows and then the pool's, which only FEEDER asks.
     """
 
-    def __init__(self, job: Job, oracle: Oracle) -> None:
-        self.job, self.oracle = job, oracle
+    def __init__(self, job: Job, evaluator: Evaluator) -> None:
+        self.job, self.evaluator = job, evaluator
         self.candidates: list[Candidate] = []
-        self.teacher = Teacher(job, oracle)
+        self.teacher = Teacher(job, evaluator)
         self.baselines = {"no demos": NO_DEMOS} | ({"the current demos": CURRENT} if job.has_demos else {})
-        self._student = oracle.admit(job.student)
+        self._student = evaluator.admit(job.student)
         self._items = job.items + job.pool
         self._max_length = job.settings.max_length
         self._results: dict[Demos, dict[int, _Result]] = defaultdict(dict)
@@ -137,9 +137,9 @@ class Arena:
             self._results[demos][item] = self._read(outcome, self._items[item])
 
         if new:
-            before = self.oracle.gate.asked
-            self.oracle.run([Check(variants[demos], self._items[item]) for demos, item in new], record)
-            self._last_batch = (self.oracle.gate.asked - before, len(new))
+            before = self.evaluator.meter.asked
+            self.evaluator.run([Check(variants[demos], self._items[item]) for demos, item in new], record)
+            self._last_batch = (self.evaluator.meter.asked - before, len(new))
         found = [self._results[demos][item] for demos, item in trials]
         return Results(
             scores=np.array([result.score for result in found], dtype=float),
@@ -172,11 +172,11 @@ class Arena:
 
     def affordable(self, least_calls: float = 1) -> float:
         """How many more checks the budget's limits allow, counting cached checks as paid so that plans repeat."""
-        asked, (batch, size) = self.oracle.gate.asked, self._last_batch
-        done = max(self.oracle.checks, 1)
+        asked, (batch, size) = self.evaluator.meter.asked, self._last_batch
+        done = max(self.evaluator.checks, 1)
         each = {name: max(getattr(asked, name) / done, getattr(batch, name) / max(size, 1)) for name in Cost.__slots__}
         each["calls"] = max(each["calls"], least_calls)
-        return checks_within(self.oracle.gate.budget, asked, each)
+        return checks_within(self.evaluator.meter.budget, asked, each)
 
 
 def checks_within(budget: Budget, spent: Cost, each: dict[str, float]) -> float:

@@ -16,9 +16,9 @@ from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.run import BASELINE_ITEMS, KEPT_SETS, Run
 from shotsmith.optimizers.settings import Settings
-from shotsmith.oracles.budget import Budget
 from shotsmith.oracles.estimate import Estimate
-from shotsmith.oracles.oracle import Access, Oracle
+from shotsmith.oracles.evaluator import Access, Evaluator
+from shotsmith.oracles.requests.budget import Budget
 from shotsmith.programs.retrieval import Method
 from shotsmith.storage import PathLike
 
@@ -91,12 +91,12 @@ class Optimizer(Teleprompter):
     ) -> dspy.Module:
         """A copy of `student` with the best demos found, and a `report`."""
         job = self._job(student, trainset, valset, teacher)
-        with self._open(job, self._whole_plan(job)) as oracle:
-            run = self._start(Arena(job, oracle))
+        with self._open(job, self._whole_plan(job)) as evaluator:
+            run = self._start(Arena(job, evaluator))
             run.execute()
         report = self.report = self._new_report(job)
         run.conclude(report)
-        return attach(report, run.program(self._origin(report, oracle)))
+        return attach(report, run.program(self._origin(report, evaluator)))
 
     def estimate(
         self, student: dspy.Module, trainset: Any = None, *, valset: Any = None, teacher: dspy.Module | None = None
@@ -147,17 +147,17 @@ class Optimizer(Teleprompter):
     def _cost(self, job: Job, plan: Plan) -> Estimate:
         return cost_of_checks(job, *self._demo_counts(job)).times(*plan)
 
-    def _open(self, job: Job, plan: Plan) -> AbstractContextManager[Oracle]:
+    def _open(self, job: Job, plan: Plan) -> AbstractContextManager[Evaluator]:
         refuse_if_uncapped(self.access, [job.student], plan.expected, lambda: self._cost(job, plan))
-        return Oracle.open(self.metric, self.access, type(self).__name__, plan.expected)
+        return Evaluator.open(self.metric, self.access, type(self).__name__, plan.expected)
 
     def _new_report(self, job: Job) -> Report:
         models = dict.fromkeys(lm.model for lm in self.access.models_of(job.student))
         return Report(optimizer=type(self).__name__, model=", ".join(models), notes=job.notes)
 
-    def _origin(self, report: Report, oracle: Oracle) -> dict[str, Any]:
+    def _origin(self, report: Report, evaluator: Evaluator) -> dict[str, Any]:
         """What a saved result says of where it came from. Its cost is that of all its requests, cached or not."""
-        cost = oracle.gate.asked
+        cost = evaluator.meter.asked
         settings = {
             name: value.item() if isinstance(value, np.generic) else value
             for name, value in (vars(self.settings) | vars(self)).items()
@@ -168,5 +168,9 @@ class Optimizer(Teleprompter):
             "model": report.model,
             "settings": settings,
             "selection_score": report.score,
-            "cost": {"calls": cost.calls, "tokens": cost.tokens, "usd": cost.usd if oracle.gate.knows_prices else None},
+            "cost": {
+                "calls": cost.calls,
+                "tokens": cost.tokens,
+                "usd": cost.usd if evaluator.meter.knows_prices else None,
+            },
         }

@@ -118,5 +118,5 @@ class PlainSearch(_Baseline):
     def _choose(self, arena: Arena, rng: np.random.Generator) -> Iterator[list[Demos]]:
         arena.keep_short(self.k)  # these searches know nothing of lengths
         search = {"halving": halving, "mutation": mutation}[self.rule]
-        pool, items, checks = len(arena.candidates), len(arena.job.items), max(1, self.checks - arena.oracle.checks)
+        pool, items, checks = len(arena.candidates), len(arena.job.items), max(1, self.checks - arena.evaluator.checks)
         yield from search(arena, pool=pool, items=items, k=self.k, checks=checks, rng=rng)

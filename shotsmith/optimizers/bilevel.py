@@ -21,10 +21,10 @@ from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.rows import distinct, listed, read_rows
 from shotsmith.optimizers.settings import require_whole
 from shotsmith.optimizers.tuned import MiningStep, Tuned, TuningStep, read_step
-from shotsmith.oracles.budget import Budget
-from shotsmith.oracles.cache import digest
 from shotsmith.oracles.estimate import Estimate
-from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.evaluator import Access
+from shotsmith.oracles.requests.budget import Budget
+from shotsmith.oracles.requests.cache import digest
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.chat_export import calls_of, conversation
 from shotsmith.programs.plain_adapter import PlainAdapter

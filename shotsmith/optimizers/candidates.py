@@ -8,7 +8,7 @@ from typing import Any
 
 from shotsmith.optimizers.job import Job
 from shotsmith.oracles.checks import Check, Outcome, Row
-from shotsmith.oracles.oracle import Oracle
+from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.programs.content import demo_tokens
 
 ATTEMPTS_PER_TRACE = 3
@@ -54,11 +54,11 @@ def assemble(candidates: Iterable[Candidate], job: Job) -> dict[str, list[dict[s
 
 
 class Teacher:
-    """Completes candidates from correct runs, through the oracle. It tries each row once."""
+    """Completes candidates from correct runs, through the evaluator. It tries each row once."""
 
-    def __init__(self, job: Job, oracle: Oracle) -> None:
-        self._job, self._oracle = job, oracle
-        self._variant = oracle.admit(job.teacher or job.student, own_models=job.teacher is not None)
+    def __init__(self, job: Job, evaluator: Evaluator) -> None:
+        self._job, self._oracle = job, evaluator
+        self._variant = evaluator.admit(job.teacher or job.student, own_models=job.teacher is not None)
         self._tried: set[str] = set()
         self._succeeded = 0
 

@@ -10,19 +10,19 @@ import numpy as np
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.forecast import refuse_if_uncapped
-from shotsmith.optimizers.intervals import Interval, mean_interval, paired_interval
 from shotsmith.optimizers.job import check_metric_can_read
 from shotsmith.optimizers.report import Spending
 from shotsmith.optimizers.rows import read_rows
-from shotsmith.oracles.budget import Budget, Cost
 from shotsmith.oracles.checks import Check, Outcome, Row
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check
-from shotsmith.oracles.oracle import Access, Oracle
+from shotsmith.oracles.evaluator import Access, Evaluator
+from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
+from shotsmith.oracles.requests.budget import Budget, Cost
 from shotsmith.programs.content import demo_tokens
 from shotsmith.storage import PathLike
 
 _BLOCK = 64  # the most rows that one program answers in turn: they share a prompt's prefix
-_WAVE = 1024  # rows handed to the oracle at a time, to bound memory
+_WAVE = 1024  # rows handed to the evaluator at a time, to bound memory
 
 
 @dataclass(frozen=True)
@@ -118,16 +118,16 @@ def run_comparison(
     total = len(rows) * len(programs)
     refuse_if_uncapped(access, programs.values(), total, lambda: _cost(programs, rows, metric, access))
     scores: dict[str, dict[int, float]] = {name: {} for name in programs}
-    with Oracle.open(metric, access, "Scoring", total) as oracle:
-        variants = {name: oracle.admit(program) for name, program in programs.items()}
+    with Evaluator.open(metric, access, "Scoring", total) as evaluator:
+        variants = {name: evaluator.admit(program) for name, program in programs.items()}
         for wave in _schedule(list(programs), len(rows)):
 
             def record(index: int, outcome: Outcome, wave: list[tuple[str, int]] = wave) -> None:
                 name, row = wave[index]
                 scores[name][row] = outcome.score
 
-            oracle.run([Check(variants[name], rows[row]) for name, row in wave], record)
-    comparison.account_for(oracle)
+            evaluator.run([Check(variants[name], rows[row]) for name, row in wave], record)
+    comparison.account_for(evaluator)
     shared = sorted(set.intersection(*map(set, scores.values())))
     comparison.rows = len(shared)
     if 0 < len(shared) < len(rows):

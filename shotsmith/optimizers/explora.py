@@ -87,5 +87,5 @@ class _ExploraRun(Run):
         similarity = vectors @ item_vectors.T
         for best in explora(arena, subsets, similarity, top=own.top, others=own.others, rounds=own.rounds, rng=rng):
             self.ranking = best
-            if own.checks and arena.oracle.checks - early + (1 + own.others) * len(self.job.items) > own.checks:
+            if own.checks and arena.evaluator.checks - early + (1 + own.others) * len(self.job.items) > own.checks:
                 return

@@ -24,7 +24,7 @@ from shotsmith.optimizers.search.subsets import central_cover
 from shotsmith.optimizers.search.sufficiency import Mined
 from shotsmith.oracles.checks import Row
 from shotsmith.oracles.estimate import Estimate
-from shotsmith.oracles.oracle import Oracle
+from shotsmith.oracles.evaluator import Evaluator
 
 _STATIC_SAMPLE = 2000  # kept rows that are embedded to find central ones
 _TRACES_PER_DEMO = 10
@@ -84,15 +84,15 @@ class Feeder(Optimizer):
         job = self._mining_job(student, trainset, valset, teacher)
         ids = [row_id(row.example) for row in job.pool]
         earlier = _earlier_state(update, ids)
-        with self._open(job, self.mining.plan(job, earlier)) as oracle:
-            mine = Mine(Arena(job, oracle), self.mining)
+        with self._open(job, self.mining.plan(job, earlier)) as evaluator:
+            mine = Mine(Arena(job, evaluator), self.mining)
             mine.dig(np.random.default_rng(self.settings.seed), earlier)
         report = self.report = self._new_report(job)
         report.demos, report.details = len(mine.mined.kept), mine.details | mine.arena.teacher.details
-        report.account_for(oracle)
+        report.account_for(evaluator)
         covered_by = {ids[row]: [ids[demo] for demo in demos] for row, demos in mine.mined.covered_by.items()}
         kept = [job.pool[row].example for row in mine.mined.kept]
-        return Pool(kept, covered_by, self._origin(report, oracle), report)
+        return Pool(kept, covered_by, self._origin(report, evaluator), report)
 
     def estimate_mining(
         self,
@@ -137,8 +137,8 @@ class Feeder(Optimizer):
     def _retrieval_rows(self, job: Job) -> int:
         return len(job.pool)
 
-    def _origin(self, report: Report, oracle: Oracle) -> dict[str, Any]:
-        origin = super()._origin(report, oracle)
+    def _origin(self, report: Report, evaluator: Evaluator) -> dict[str, Any]:
+        origin = super()._origin(report, evaluator)
         origin["settings"] |= dataclasses.asdict(self.mining)
         return origin
 

@@ -9,10 +9,10 @@ import dspy
 from shotsmith.errors import InputError
 from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, assemble
 from shotsmith.optimizers.job import Job
-from shotsmith.oracles.budget import DEFAULT_CALLS, Cost
 from shotsmith.oracles.checks import Row
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check, rehearse
-from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.evaluator import Access
+from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Cost
 from shotsmith.programs.content import as_text
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import all_predictors, modules_of, with_demos

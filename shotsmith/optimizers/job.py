@@ -14,7 +14,7 @@ from shotsmith.optimizers.rows import distinct, read_rows
 from shotsmith.optimizers.settings import Settings
 from shotsmith.oracles.checks import Outcome, Row
 from shotsmith.oracles.estimate import rehearse
-from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.evaluator import Access
 from shotsmith.programs.content import normalised
 from shotsmith.programs.labels import closed_set, label_text
 from shotsmith.programs.probabilities import label_logprobs

@@ -7,7 +7,7 @@ import dspy
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.report import Report
-from shotsmith.oracles.cache import digest
+from shotsmith.oracles.requests.cache import digest
 from shotsmith.programs.demos import stored
 from shotsmith.storage import PathLike, read_document, write_document
 

@@ -13,7 +13,7 @@ from shotsmith.optimizers.search.checks import Trial
 from shotsmith.optimizers.search.necessity import necessity
 from shotsmith.optimizers.search.sufficiency import stand_ins
 from shotsmith.oracles.checks import Check
-from shotsmith.oracles.oracle import Oracle
+from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.programs.retrieval import RetrievingPredict
 
 
@@ -23,7 +23,7 @@ def prune_after_retrieval(compiled: dspy.Module, mine: Mine, order: list[int]) -
     The checks are cached, and come out of the optimizer's budget. Once that is spent, demos stay as retrieved.
     """
     job, candidates, settings = mine.arena.job, mine.arena.candidates, mine.arena.job.settings
-    access = dataclasses.replace(settings.access, budget=mine.arena.oracle.gate.budget, progress=False)
+    access = dataclasses.replace(settings.access, budget=mine.arena.evaluator.meter.budget, progress=False)
     stands_for = defaultdict(list)
     for row, demos in stand_ins(mine.mined).items():
         for demo in demos:
@@ -33,15 +33,17 @@ def prune_after_retrieval(compiled: dspy.Module, mine: Mine, order: list[int]) -
         def prune(positions: list[int]) -> list[int]:
             retrieved = kept = tuple(rows[position] for position in positions)
             targets = sorted({target for demo in retrieved for target in stands_for[demo]})
-            with Oracle.open(settings.metric, access, "Necessity") as oracle:
-                student = oracle.admit(job.student)
+            with Evaluator.open(settings.metric, access, "Necessity") as evaluator:
+                student = evaluator.admit(job.student)
 
                 def passes(trials: Sequence[Trial]) -> np.ndarray:
                     checks = [
                         Check(student.using(assemble((candidates[row] for row in demos), job)), job.pool[target])
                         for demos, target in trials
                     ]
-                    return np.array([outcome.score >= settings.metric_threshold for outcome in oracle.outcomes(checks)])
+                    return np.array(
+                        [outcome.score >= settings.metric_threshold for outcome in evaluator.outcomes(checks)]
+                    )
 
                 rng = np.random.default_rng(settings.seed)
                 kept = necessity(passes, retrieved, targets, algorithm="tournament", rng=rng, max_rounds=1).demos

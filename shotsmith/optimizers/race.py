@@ -16,8 +16,8 @@ from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.search.checks import Demos, Results, Trial
 from shotsmith.optimizers.search.race import MOST_CHECKS_AN_ITEM, race
 from shotsmith.optimizers.settings import require_whole_or_none
-from shotsmith.oracles.budget import Cost
 from shotsmith.oracles.checks import Row
+from shotsmith.oracles.requests.budget import Cost
 
 DEFAULT_CHECKS = 1000
 MOST_CHECKS = 20_000  # past this, 1,000 validation rows have no more to tell
@@ -102,10 +102,10 @@ class RaceRun(Run):
         return self._checks or (_most_checks(self._affordable()) if self._follows_budget else DEFAULT_CHECKS)
 
     def checks_left(self) -> float:
-        return max(0, min(self._planned() - self.arena.oracle.checks, self._affordable()))
+        return max(0, min(self._planned() - self.arena.evaluator.checks, self._affordable()))
 
     def search(self) -> None:
-        arena, job, oracle = self.arena, self.job, self.arena.oracle
+        arena, job, evaluator = self.arena, self.job, self.arena.evaluator
         given, starts = self.entrants()
         guess = self._checks or min(DEFAULT_CHECKS, arena.affordable(len(job.student.predictors())))
         arena.stock(self.settings.k or 1, most=_POOL_SIZE, most_traced=int(guess // _CHECKS_A_TRACE), given=given)
@@ -115,9 +115,9 @@ class RaceRun(Run):
         if self._follows_budget:
             # A few checks show what one costs, with its judge, its votes and its every predictor.
             arena([(self.ranking[0], item) for item in range(min(_PILOT_ITEMS, len(job.items)))])
-        unsettled = "budget" if oracle.checks + self._affordable() < self._planned() else "complete"
-        oracle.expected_checks = oracle.checks + int(self.checks_left())
-        held_back = min(self._held_back, oracle.expected_checks // 3)
+        unsettled = "budget" if evaluator.checks + self._affordable() < self._planned() else "complete"
+        evaluator.expected_checks = evaluator.checks + int(self.checks_left())
+        held_back = min(self._held_back, evaluator.expected_checks // 3)
 
         def check(trials: Sequence[Trial]) -> Results:
             results = arena([(cover(demos), item) for demos, item in trials])

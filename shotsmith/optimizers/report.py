@@ -8,7 +8,7 @@ from typing import Any
 import dspy
 
 from shotsmith.optimizers.rows import listed
-from shotsmith.oracles.oracle import UNPARSABLE, Oracle
+from shotsmith.oracles.evaluator import UNPARSABLE, Evaluator
 from shotsmith.oracles.progress import dollars
 
 logger = logging.getLogger("shotsmith")
@@ -48,24 +48,28 @@ class Spending:
     """Whether the budget refused a request. The same call then resumes from the cache."""
     notes: list[str] = field(default_factory=list)
 
-    def account_for(self, oracle: Oracle) -> None:
-        gate = oracle.gate
-        self.calls, self.tokens, self.usd = gate.sent.calls, gate.sent.tokens, None if gate.unpriced else gate.sent.usd
-        self.cached, self.needed, self.failed = gate.cached, gate.asked.calls, gate.failed
-        self.checks, self.seconds, self.unanswerable = oracle.checks, oracle.seconds, dict(oracle.unanswerable)
+    def account_for(self, evaluator: Evaluator) -> None:
+        meter = evaluator.meter
+        self.calls, self.tokens, self.usd = (
+            meter.sent.calls,
+            meter.sent.tokens,
+            None if meter.unpriced else meter.sent.usd,
+        )
+        self.cached, self.needed, self.failed = meter.cached, meter.asked.calls, meter.failed
+        self.checks, self.seconds, self.unanswerable = evaluator.checks, evaluator.seconds, dict(evaluator.unanswerable)
         self.notes += [
             f"{model} had no max_tokens; to bound the cost it got {limit:,}."
-            for model, limit in gate.given_max_tokens.items()
+            for model, limit in meter.given_max_tokens.items()
         ]
         if self.unanswerable.get(UNPARSABLE, 0) > self.checks / 2:
             self.notes.append(
                 "Most replies did not parse. A small model may need dspy.configure(adapter=PlainAdapter())."
             )
-        if oracle.exhausted and gate.budget.bounds_tokens and not (self.calls or self.cached):
-            worst = gate.courier.last_bound
+        if evaluator.exhausted and meter.budget.bounds_tokens and not (self.calls or self.cached):
+            worst = meter.sender.last_bound
             size = f"{worst.tokens:,} tokens and {dollars(worst.usd)}"
             self.notes.append(f"Nothing was sent: one request may take {size}. Raise the cap, or lower max_tokens.")
-        if oracle.exhausted:
+        if evaluator.exhausted:
             self.stop_reason, self.cut_short = "budget", True
             logger.warning("The budget ran out after %d calls. The result is the best so far.", self.calls)
 

@@ -110,10 +110,10 @@ class Run:
         }
 
     def _score_retrieval(self) -> None:
-        oracle, static = self.arena.oracle, self.arena.scores(self.ranking[0])
+        evaluator, static = self.arena.evaluator, self.arena.scores(self.ranking[0])
         if items := sorted(static)[: int(min(BASELINE_ITEMS, self.checks_left()))]:
-            program = oracle.admit(self._with_exemplars({}))
-            outcomes = oracle.outcomes([Check(program, self.job.items[item]) for item in items])
+            program = evaluator.admit(self._with_exemplars({}))
+            outcomes = evaluator.outcomes([Check(program, self.job.items[item]) for item in items])
             self.details["retrieval_score"] = {
                 "retrieved": float(np.mean([outcome.score for outcome in outcomes])),
                 "static": float(np.mean([static[item] for item in items])),
@@ -129,11 +129,11 @@ class Run:
             report.verdict += f" The program keeps {ahead}, which scored higher."
         self._describe_result(report)
         report.stop_reason, report.details = self.stop_reason, self.details | self.arena.teacher.details
-        report.account_for(self.arena.oracle)
+        report.account_for(self.arena.evaluator)
 
     def _may_return(self, baseline: str) -> bool:
         arena = self.arena
-        if not self.yields_to_baselines or self.settings.retriever or arena.oracle.exhausted:
+        if not self.yields_to_baselines or self.settings.retriever or arena.evaluator.exhausted:
             return False
         return baseline in arena.baselines and all(
             sum(map(demo_tokens, demos)) <= self.settings.max_length

@@ -11,8 +11,8 @@ import numpy as np
 from shotsmith.errors import InputError
 from shotsmith.models.encoder import Embedder, encode_cached
 from shotsmith.oracles.checks import Row
+from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.metric import Metric
-from shotsmith.oracles.oracle import Access
 from shotsmith.programs.content import text_of
 from shotsmith.programs.retrieval import METHODS, Method
 

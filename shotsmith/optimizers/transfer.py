@@ -14,10 +14,10 @@ from shotsmith.optimizers.race import Race, RaceRun
 from shotsmith.optimizers.report import Report, attach, logger
 from shotsmith.optimizers.run import BASELINE_ITEMS, Run
 from shotsmith.optimizers.search.checks import Demos
-from shotsmith.oracles.budget import Budget
-from shotsmith.oracles.cache import digest
 from shotsmith.oracles.checks import Row
-from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.evaluator import Access
+from shotsmith.oracles.requests.budget import Budget
+from shotsmith.oracles.requests.cache import digest
 from shotsmith.programs.demos import stored
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Retrieval

@@ -50,21 +50,23 @@ def _reworded(arena: Arena, wording: str) -> Variant:
     program = clone(arena.job.student)
     for predictor in program.predictors():
         predictor.signature = predictor.signature.with_instructions(wording.format(predictor.signature.instructions))
-    return arena.oracle.admit(program).using(arena.demos(NO_DEMOS))
+    return arena.evaluator.admit(program).using(arena.demos(NO_DEMOS))
 
 
 def _distributions(arena: Arena, variant: Variant, rows: Sequence[Row]) -> np.ndarray:
     """Each row's probability for each label, from log-probabilities if there are any and else from samples."""
-    job, oracle = arena.job, arena.oracle
+    job, evaluator = arena.job, arena.evaluator
     table = np.full((len(rows), len(job.labels)), 1e-3)  # no zeros, which would make a divergence infinite
     unknown = []
-    for index, outcome in enumerate(oracle.outcomes([Check(variant, row) for row in rows])):
+    for index, outcome in enumerate(evaluator.outcomes([Check(variant, row) for row in rows])):
         if logprobs := job.label_logprobs(outcome.prediction):
             table[index] += special.softmax(list(logprobs.values()))
         else:
             unknown.append(index)
     draws = list(itertools.product(unknown, range(_SAMPLES)))
-    for (index, _), outcome in zip(draws, oracle.outcomes([Check(variant, rows[i], s) for i, s in draws]), strict=True):
+    for (index, _), outcome in zip(
+        draws, evaluator.outcomes([Check(variant, rows[i], s) for i, s in draws]), strict=True
+    ):
         if (label := job.label_id(outcome.prediction)) >= 0:
             table[index, label] += 1 / _SAMPLES
     return table / table.sum(axis=1, keepdims=True)

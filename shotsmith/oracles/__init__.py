@@ -1,1 +1,1 @@
-"""Is this program right on this item with these demos? The oracle, and the cache, budget and gate behind it."""
+"""Is this program right on this item with these demos? The evaluator, and the cache, budget and meter behind it."""

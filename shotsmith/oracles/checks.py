@@ -1,4 +1,4 @@
-"""The question that the oracle is asked, and its answer."""
+"""The question that the evaluator is asked, and its answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import dspy
 from dspy.adapters.utils import serialize_for_json
 
-from shotsmith.oracles.cache import ALIAS_PREFIX, digest
 from shotsmith.oracles.escort import Escort
+from shotsmith.oracles.requests.cache import ALIAS_PREFIX, digest
 from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.programs.content import content_key
 from shotsmith.programs.structure import DemosByPredictor, with_demos

@@ -12,13 +12,13 @@ from dspy._vendor.lm15.serde import request_to_dict
 from dspy.clients.requests import build_request
 from dspy.utils.callback import BaseCallback
 
-from shotsmith.oracles.budget import Budget, Cost, Halt
 from shotsmith.oracles.checks import Row
 from shotsmith.oracles.escort import Escort
+from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.metric import Metric
-from shotsmith.oracles.oracle import Access
-from shotsmith.oracles.pricing import Tariff
 from shotsmith.oracles.progress import dollars
+from shotsmith.oracles.requests.budget import Budget, Cost, Halt
+from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.programs.adapter_wrapper import AdapterWrapper, Call
 from shotsmith.programs.content import as_text, rough_tokens
 from shotsmith.programs.labels import closed_set
@@ -97,15 +97,15 @@ class _Understudy(AdapterWrapper, BaseCallback):
         asked = self.inner._call_preprocess(lm, lm_kwargs, signature, inputs)
         request = build_request(lm, self.inner.format(asked, demos, inputs), lm_kwargs)
         outputs = {name: self._made_up(name, field.annotation) for name, field in signature.output_fields.items()}
-        tariff = Tariff(lm, self._prices)
+        prices = Prices(lm, self._prices)
         prompt = " ".join([as_text(request.system or ""), *(message.text or "" for message in request.messages)])
-        expected = tariff.plain(rough_tokens(prompt), rough_tokens(as_text(outputs)))
+        expected = prices.plain(rough_tokens(prompt), rough_tokens(as_text(outputs)))
         # DSPy's own adapters ask again, in JSON, when a reply does not parse.
         attempts = 2 if isinstance(self.inner, dspy.ChatAdapter) else 1
-        upper = tariff.worst(request, request_to_dict(request)) * attempts
+        upper = prices.worst(request, request_to_dict(request)) * attempts
         samples = lm_kwargs.get("n") or lm.kwargs.get("n") or 1
         with self._lock:
-            self.estimate += Estimate(expected * samples, upper * samples, tariff.known)
+            self.estimate += Estimate(expected * samples, upper * samples, prices.known)
             if self.estimate.calls > _LONGEST_REHEARSAL:
                 raise Halt
         return [outputs] * samples

@@ -18,17 +18,17 @@ def dollars(usd: float | None) -> str:
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, oracle: Any, *, shown: bool) -> Iterator[None]:
-    """Redraws itself from the oracle's counters, so that a check pays nothing for it."""
+def progress_bar(title: str, evaluator: Any, *, shown: bool) -> Iterator[None]:
+    """Redraws itself from the evaluator's counters, so that a check pays nothing for it."""
 
     def render() -> Table:
-        gate = oracle.gate
-        spent = dollars(None if gate.unpriced else gate.sent.usd)
+        meter = evaluator.meter
+        spent = dollars(None if meter.unpriced else meter.sent.usd)
         line = Table.grid(padding=(0, 1))
         line.add_row(
             Text(title),
-            ProgressBar(total=oracle.expected_checks, completed=oracle.checks, width=16),
-            Text(f"{gate.sent.calls:,} calls, {gate.cached:,} cache hits, {spent}, {oracle.seconds:.0f} s"),
+            ProgressBar(total=evaluator.expected_checks, completed=evaluator.checks, width=16),
+            Text(f"{meter.sent.calls:,} calls, {meter.cached:,} cache hits, {spent}, {evaluator.seconds:.0f} s"),
         )
         return line
 
@@ -39,7 +39,7 @@ def progress_bar(title: str, oracle: Any, *, shown: bool) -> Iterator[None]:
     try:
         with Live(console=console, get_renderable=render, refresh_per_second=2, redirect_stdout=False):
             yield
-            oracle.expected_checks = oracle.checks or None
+            evaluator.expected_checks = evaluator.checks or None
     finally:
         if not console.is_terminal:
             console.line()

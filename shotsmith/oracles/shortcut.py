@@ -8,10 +8,10 @@ import dspy
 from dspy.clients.requests import generation_options
 from dspy.lm15 import Response
 
-from shotsmith.oracles.cache import digest
-from shotsmith.oracles.endpoint import identity
 from shotsmith.oracles.escort import wrappers
-from shotsmith.oracles.gated_lm import GatingAdapter
+from shotsmith.oracles.requests.cache import digest
+from shotsmith.oracles.requests.endpoint import identity
+from shotsmith.oracles.requests.metered_lm import MeteringAdapter
 from shotsmith.programs.plain_adapter import PlainAdapter
 from shotsmith.programs.structure import sole_predictor
 
@@ -45,7 +45,7 @@ class Shortcut:
         if (
             not all(kind in _PLAIN_TYPES or get_origin(kind) is Literal for kind in types)
             or {"n", "num_generations", "rollout_id"} & {*predictor.config, *lm.kwargs}
-            or not all(isinstance(wrapper, GatingAdapter) for wrapper in wrappers())
+            or not all(isinstance(wrapper, MeteringAdapter) for wrapper in wrappers())
             or lm.supports_decision_requests
         ):
             return None

@@ -11,8 +11,8 @@ from shotsmith.benchmarks.runner import Benchmark
 from shotsmith.benchmarks.sizes import Sizes, plan_sizes
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.errors import InputError
-from shotsmith.oracles.budget import Budget
-from shotsmith.oracles.oracle import Access
+from shotsmith.oracles.evaluator import Access
+from shotsmith.oracles.requests.budget import Budget
 from shotsmith.programs.content import demo_tokens
 
 K, TEST_ROWS = 3, 6

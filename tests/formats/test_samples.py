@@ -17,7 +17,7 @@ from shotsmith import ExemplarSet, PlainAdapter, Pool, SelfConsistency
 from shotsmith.benchmarks.results import Results
 from shotsmith.errors import InputError
 from shotsmith.models import encoder
-from shotsmith.oracles.endpoint import identity
+from shotsmith.oracles.requests.endpoint import identity
 
 SAMPLES = Path(__file__).parent / "samples"
 DOCUMENTS = {"exemplars-v1.json": ExemplarSet, "pool-v1.json": Pool, "benchmark-v1.json": Results}

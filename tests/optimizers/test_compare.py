@@ -7,7 +7,7 @@ from contract import Pipeline, always_right, model, needs_a_demo, with_summaries
 from scripted import Colour, exact, items_in, make_rows
 
 from shotsmith import Budget, ShotsmithError, compare
-from shotsmith.optimizers.intervals import mean_interval, paired_interval
+from shotsmith.oracles.intervals import mean_interval, paired_interval
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from scripted import Colour, Engine, Server, embed, exact, learner, make_rows
 
 from shotsmith import Budget, Explora, Feeder, PlainAdapter, Race, SelfConsistency
 from shotsmith.errors import InputError
-from shotsmith.oracles.budget import BudgetExhaustedError, Cost
+from shotsmith.oracles.requests.budget import BudgetExhaustedError, Cost
 
 both_engines = pytest.mark.parametrize("engine", ENGINES)
 MODEL = "openai/gpt-4o-mini"

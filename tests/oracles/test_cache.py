@@ -12,7 +12,7 @@ from scripted import Colour, Engine, Server, exact, gold, items_in, make_rows
 
 from shotsmith import Budget, PlainAdapter, compare
 from shotsmith.errors import StorageError
-from shotsmith.oracles.oracle import Oracle
+from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.programs.sampling import Sampling
 
 
@@ -102,9 +102,9 @@ def test_the_shortcut_gives_what_the_slow_path_gives(adapter, module, tmp_path, 
             result = score(scripted_lm(Engine(reply)), program=module(Colour), metric=metric, cache_dir=tmp_path)
         return result.calls, (seen, result["it"].scores, result.unanswerable, result.needed)
 
-    rendered, predict = [], Oracle._predict
+    rendered, predict = [], Evaluator._predict
     _, bought = run()
-    monkeypatch.setattr(Oracle, "_predict", lambda *given: rendered.append(given[1].row) or predict(*given))
+    monkeypatch.setattr(Evaluator, "_predict", lambda *given: rendered.append(given[1].row) or predict(*given))
     assert run() == (0, bought)
     assert {row.example.question for row in rendered} <= {"item 1", "item 2", "item 3"}  # these took a second try
     assert len(bought[0]) == 4

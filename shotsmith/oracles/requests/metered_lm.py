@@ -1,4 +1,4 @@
-"""Copies of users' LMs whose every call goes through a gate."""
+"""Copies of users' LMs whose every call goes through a meter."""
 
 import asyncio
 import functools
@@ -20,16 +20,16 @@ class Gatekeeper(Protocol):
 class _Gated(dspy.BaseLM):
     """Mixed in above the LM's own class, so that its capabilities, and hence its prompts, stay the same."""
 
-    gate: Gatekeeper
+    meter: Gatekeeper
 
     def __call__(self, prompt: Any = None, *, cache: Any = None, rollout_id: Any = None, **options: Any) -> Any:
         if rollout_id is None:
             rollout_id = self.kwargs.get("rollout_id")
         if isinstance(prompt, Request):
-            return self.gate.answer(self, prompt, rollout_id, options)
+            return self.meter.answer(self, prompt, rollout_id, options)
         call = prepare(self, prompt, options)
         replies = [
-            self.gate.answer(self, candidate.request, [rollout_id, index] if index else rollout_id, {})
+            self.meter.answer(self, candidate.request, [rollout_id, index] if index else rollout_id, {})
             for index, candidate in enumerate(call.candidates())
         ]
         if call.prompt is None:
@@ -55,20 +55,20 @@ def _gated_class(lm_class: type) -> type:
     return type(lm_class.__name__, (_Gated, lm_class), {})
 
 
-def gated_copy(lm: dspy.BaseLM, gate: Gatekeeper) -> dspy.BaseLM:
+def metered_copy(lm: dspy.BaseLM, meter: Gatekeeper) -> dspy.BaseLM:
     copy = lm.copy()
     if not isinstance(copy, _Gated):
         copy.__class__ = _gated_class(lm.__class__)
-    copy.gate, copy.num_retries = gate, 0
+    copy.meter, copy.num_retries = meter, 0
     return copy
 
 
-class GatingAdapter(AdapterWrapper):
+class MeteringAdapter(AdapterWrapper):
     """Gates whichever LM a predictor is about to use, even one that a metric closes over."""
 
-    def __init__(self, gate: Gatekeeper) -> None:
+    def __init__(self, meter: Gatekeeper) -> None:
         super().__init__()
-        self._gate = gate
+        self._gate = meter
 
     def rewrite(self, call: Call) -> Call:
         return call._replace(lm=self._gate.wrap(call.lm))

@@ -6,9 +6,9 @@ from typing import Any
 
 import dspy
 
-from shotsmith.oracles.budget import Bills, Budget
-from shotsmith.oracles.pricing import Tariff
-from shotsmith.oracles.throttle import Throttle
+from shotsmith.oracles.requests.budget import Bills, Budget
+from shotsmith.oracles.requests.pricing import Prices
+from shotsmith.oracles.requests.throttle import Throttle
 
 _ADDRESS_SETTINGS = ("api_base", "base_url", "api_version", "custom_llm_provider")
 
@@ -30,9 +30,9 @@ def identity(lm: dspy.BaseLM, options: dict[str, Any] | None = None) -> tuple[st
 
 class Endpoint:
     def __init__(self, lm: dspy.BaseLM, name: tuple[str, ...], budget: Budget, num_threads: int) -> None:
-        self.tariff = Tariff(lm, budget.prices)
+        self.prices = Prices(lm, budget.prices)
         if budget.usd is not None:
-            self.tariff.require()
+            self.prices.require()
         self.bills = budget.bills.setdefault(name, Bills())
         self.throttle = Throttle(num_threads)
         self.first_request = threading.Lock()

@@ -14,13 +14,13 @@ from dspy._vendor.lm15.serde import request_to_dict
 from dspy.lm15 import Request, Response
 
 from shotsmith.errors import ShotsmithError
-from shotsmith.oracles import faults
-from shotsmith.oracles.budget import Budget, Cost, Halt
-from shotsmith.oracles.cache import ReplyCache, digest
-from shotsmith.oracles.courier import Courier, Order
-from shotsmith.oracles.endpoint import Endpoint, identity
-from shotsmith.oracles.gated_lm import GatingAdapter, gated_copy
-from shotsmith.oracles.reply import Reply
+from shotsmith.oracles.requests import provider_errors
+from shotsmith.oracles.requests.budget import Budget, Cost, Halt
+from shotsmith.oracles.requests.cache import ReplyCache, digest
+from shotsmith.oracles.requests.endpoint import Endpoint, identity
+from shotsmith.oracles.requests.metered_lm import MeteringAdapter, metered_copy
+from shotsmith.oracles.requests.reply import Reply
+from shotsmith.oracles.requests.sender import Order, Sender
 
 _TIMEOUT = 120.0
 _REASONING_TIMEOUT = 600.0
@@ -28,16 +28,16 @@ _REASONING_TIMEOUT = 600.0
 
 @dataclass
 class Receipt:
-    """What one check asked of the gate. It travels in `dspy.context`, to reach the program's own threads."""
+    """What one check asked of the meter. It travels in `dspy.context`, to reach the program's own threads."""
 
     keys: list[str] = field(default_factory=list)
     halted: bool = False
 
 
-class Gate:
+class Meter:
     def __init__(self, budget: Budget, cache: ReplyCache, *, num_threads: int, patience: float) -> None:
         self.budget, self.cache = budget, cache
-        self.courier = Courier(budget, patience)
+        self.sender = Sender(budget, patience)
         self.cached = 0
         self.given_max_tokens: dict[str, int] = {}
         self.error: ShotsmithError | None = None
@@ -50,20 +50,20 @@ class Gate:
 
     @property
     def sent(self) -> Cost:
-        return self.courier.sent
+        return self.sender.sent
 
     @property
     def failed(self) -> int:
-        return self.courier.failed
+        return self.sender.failed
 
     @property
     def unpriced(self) -> bool:
-        return self.courier.unpriced
+        return self.sender.unpriced
 
     @property
     def knows_prices(self) -> bool:
         """Of every model asked, whether or not the cache answered for it."""
-        return all(endpoint.tariff.known for endpoint in self._endpoints.values())
+        return all(endpoint.prices.known for endpoint in self._endpoints.values())
 
     @property
     def asked(self) -> Cost:
@@ -74,25 +74,25 @@ class Gate:
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """Send everything that DSPy modules ask inside through this gate."""
+        """Send everything that DSPy modules ask inside through this meter."""
         lm = dspy.settings.lm
         gated = self.wrap(lm) if isinstance(lm, dspy.BaseLM) else lm
-        with self.budget.running(), dspy.context(lm=gated, adapter=GatingAdapter(self), disable_history=True):
+        with self.budget.running(), dspy.context(lm=gated, adapter=MeteringAdapter(self), disable_history=True):
             yield
 
     def wrap(self, lm: dspy.BaseLM) -> dspy.BaseLM:
-        if getattr(lm, "gate", None) is self:
+        if getattr(lm, "meter", None) is self:
             return lm
         with self._lock:
             if lm not in self._copies:
-                self._copies[lm] = gated_copy(lm, self)
+                self._copies[lm] = metered_copy(lm, self)
             return self._copies[lm]
 
     def stop(self, error: ShotsmithError | None = None) -> None:
         """Let no more requests out."""
         with self._lock:
             self.error = self.error or error
-        self.courier.stopped.set()
+        self.sender.stopped.set()
 
     def endpoint(self, lm: dspy.BaseLM, name: tuple[str, ...]) -> Endpoint:
         with self._lock:
@@ -122,7 +122,7 @@ class Gate:
             raise
         receipt.keys.append(key)
         if reply.verdict:
-            raise faults.error_for(reply.verdict, lm.model)
+            raise provider_errors.error_for(reply.verdict, lm.model)
         return reply.response
 
     def _recall_or_buy(self, lm: Any, request: Request, rollout_id: Any, options: dict[str, Any]) -> tuple[str, Reply]:
@@ -131,7 +131,7 @@ class Gate:
         content = request_to_dict(request)
         keys = [digest(name, content, rollout_id)]
         if self.budget.bounds_tokens and request.config.max_tokens is None:
-            limit = self.given_max_tokens[lm.model] = endpoint.tariff.max_tokens
+            limit = self.given_max_tokens[lm.model] = endpoint.prices.max_tokens
             request = dataclasses.replace(request, config=dataclasses.replace(request.config, max_tokens=limit))
             keys.append(digest(keys[0], limit))
         with self._lock:
@@ -141,7 +141,7 @@ class Gate:
                 if reply := self.recall(key):
                     return key, reply
             options = {"rollout_id": rollout_id, **self._timeout(lm), **options}
-            reply = self.courier.buy(Order(lm, endpoint, request, endpoint.tariff.worst(request, content), options))
+            reply = self.sender.buy(Order(lm, endpoint, request, endpoint.prices.worst(request, content), options))
             # A reply that our own max_tokens did not touch also serves runs that set none.
             key = keys[0] if reply.response and reply.response.finish_reason != "length" else keys[-1]
             self.cache.put({key: reply.dump()})

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from dspy._vendor.lm15.serde import response_from_dict, response_to_dict
 from dspy.lm15 import Response
 
-from shotsmith.oracles.budget import Cost
-from shotsmith.oracles.faults import REFUSED, TOO_LONG
+from shotsmith.oracles.requests.budget import Cost
+from shotsmith.oracles.requests.provider_errors import REFUSED, TOO_LONG
 
 
 class Reply(NamedTuple):

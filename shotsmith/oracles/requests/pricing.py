@@ -15,7 +15,7 @@ from dspy.lm15 import LM15Error, Request, Response
 
 from shotsmith.errors import InputError
 from shotsmith.models.local import LocalLM
-from shotsmith.oracles.budget import Cost
+from shotsmith.oracles.requests.budget import Cost
 
 DEFAULT_MAX_TOKENS = 1024
 REASONING_MAX_TOKENS = 16_000  # hidden reasoning counts against it, and DSPy refuses less for OpenAI's models
@@ -25,7 +25,7 @@ _LONG_CONTEXT = 128_000  # from here some providers charge more a token
 _RATES = ("input_cost_per_token", "output_cost_per_token")
 
 
-class Tariff:
+class Prices:
     """One model's prices: those stated in the budget or on the LM, else the ones in DSPy's or LiteLLM's table."""
 
     def __init__(self, lm: dspy.BaseLM, stated: Mapping[str, tuple[float, float]]) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from shotsmith.oracles.budget import POLL_SECONDS
+from shotsmith.oracles.requests.budget import POLL_SECONDS
 
 _OUTAGE_STREAK = 4  # this many failures with no success between them is an outage, not bad luck
 _RECOVERY = 0.2  # places regained for each success

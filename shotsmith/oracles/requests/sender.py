@@ -8,10 +8,10 @@ import tenacity
 from dspy.lm15 import Request
 
 from shotsmith.errors import ShotsmithError
-from shotsmith.oracles import faults
-from shotsmith.oracles.budget import Budget, BudgetExhaustedError, Cost, Halt
-from shotsmith.oracles.endpoint import Endpoint
-from shotsmith.oracles.reply import Reply
+from shotsmith.oracles.requests import provider_errors
+from shotsmith.oracles.requests.budget import Budget, BudgetExhaustedError, Cost, Halt
+from shotsmith.oracles.requests.endpoint import Endpoint
+from shotsmith.oracles.requests.reply import Reply
 
 _HOPELESS_ATTEMPTS = 12  # one request that keeps failing while others pass
 _UNREACHED_SHARE = 1 / 6  # of the patience, for a server that has never answered: most often the address is wrong
@@ -25,7 +25,7 @@ class Order(NamedTuple):
     options: dict[str, Any]
 
 
-class Courier:
+class Sender:
     """Sends one run's requests, and keeps its accounts."""
 
     def __init__(self, budget: Budget, patience: float) -> None:
@@ -64,7 +64,7 @@ class Courier:
 
         def out_of_patience(state: Any) -> bool:
             error, patience = state.outcome.exception(), self._patience
-            if faults.is_unreachable(error) and not order.endpoint.bills.seen_any:
+            if provider_errors.is_unreachable(error) and not order.endpoint.bills.seen_any:
                 patience *= _UNREACHED_SHARE
             own = state.seconds_since_start if state.attempt_number >= _HOPELESS_ATTEMPTS else 0.0
             # The coming wait is not added in: "Retry-After: 60" is common, and must fit a patience of 60.
@@ -74,7 +74,7 @@ class Courier:
             self.stopped.wait(min(seconds, max(0.0, self._budget.seconds_left())))
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: faults.is_transient(error, order.lm)),
+            retry=tenacity.retry_if_exception(lambda error: provider_errors.is_transient(error, order.lm)),
             wait=wait,
             stop=out_of_patience,
             sleep=sleep,
@@ -83,7 +83,7 @@ class Courier:
         try:
             return retrying(self._attempt, order)
         except Exception as error:
-            explained = faults.explain(error, order.lm, order.options, self._patience)
+            explained = provider_errors.explain(error, order.lm, order.options, self._patience)
         raise explained  # outside the handler, so that no traceback carries the server's words
 
     def _attempt(self, order: Order) -> Reply:
@@ -98,17 +98,17 @@ class Courier:
             cost = reserved = self._budget.reserve(bound)
             with self._lock:
                 self._in_flight.append(reserved)
-                self.unpriced |= not endpoint.tariff.known
+                self.unpriced |= not endpoint.prices.known
             sent_at = time.monotonic()
             try:
                 response = lm.send(request, **options)
-                if billed := endpoint.tariff.actual(request, response):
+                if billed := endpoint.prices.actual(request, response):
                     cost = billed
                 endpoint.bills.record(worst, billed or Cost(calls=1))
-                verdict = faults.verdict_on_reply(response, lm)
+                verdict = provider_errors.verdict_on_reply(response, lm)
             except Exception as error:
-                verdict = faults.verdict_on_prompt(error)
-                if verdict or not faults.may_be_billed(error):
+                verdict = provider_errors.verdict_on_prompt(error)
+                if verdict or not provider_errors.may_be_billed(error):
                     cost = Cost(calls=1)
                 if verdict is None:
                     self._note_failure(error, order, sent_at)
@@ -123,10 +123,10 @@ class Courier:
 
     def _note_failure(self, error: Exception, order: Order, sent_at: float) -> None:
         retry_after = getattr(error, "retry_after", None)
-        order.endpoint.throttle.failed(sent_at, overloaded=faults.is_overload(error), retry_after=retry_after)
+        order.endpoint.throttle.failed(sent_at, overloaded=provider_errors.is_overload(error), retry_after=retry_after)
         with self._lock:
             self.failed += 1
-            self.last_failure = faults.explain(error, order.lm, order.options, self._patience)
+            self.last_failure = provider_errors.explain(error, order.lm, order.options, self._patience)
 
     def _check_stopped(self) -> None:
         if self.stopped.is_set():

@@ -12,16 +12,16 @@ import dspy
 from dspy.utils.exceptions import AdapterParseError, ContextWindowExceededError, LMError
 
 from shotsmith.errors import InputError, ModelError, ShotsmithError
-from shotsmith.oracles import faults
-from shotsmith.oracles.budget import DEFAULT_CALLS, Budget, BudgetExhaustedError, Halt, is_amount
-from shotsmith.oracles.cache import ReplyCache
 from shotsmith.oracles.checks import Check, Outcome, Row, Variant
-from shotsmith.oracles.endpoint import identity
 from shotsmith.oracles.escort import Escort
-from shotsmith.oracles.gate import Gate, Receipt
-from shotsmith.oracles.gated_lm import GatingAdapter
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
+from shotsmith.oracles.requests import provider_errors
+from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget, BudgetExhaustedError, Halt, is_amount
+from shotsmith.oracles.requests.cache import ReplyCache
+from shotsmith.oracles.requests.endpoint import identity
+from shotsmith.oracles.requests.meter import Meter, Receipt
+from shotsmith.oracles.requests.metered_lm import MeteringAdapter
 from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.oracles.workers import Workers
 from shotsmith.programs.adapter_wrapper import current_adapter
@@ -32,8 +32,8 @@ from shotsmith.storage import PathLike
 UNPARSABLE = "unparsable"
 _UNANSWERABLE = {
     AdapterParseError: UNPARSABLE,
-    ContextWindowExceededError: faults.TOO_LONG,
-    faults.RefusedError: faults.REFUSED,
+    ContextWindowExceededError: provider_errors.TOO_LONG,
+    provider_errors.RefusedError: provider_errors.REFUSED,
 }
 _GRACE_SECONDS = 1.0  # for replies in flight when the time is up
 
@@ -82,17 +82,17 @@ class Access:
         return models
 
 
-class Oracle:
-    """Open one with `Oracle.open`."""
+class Evaluator:
+    """Open one with `Evaluator.open`."""
 
-    def __init__(self, metric: Callable[..., Any], access: Access, gate: Gate) -> None:
-        self.gate, self.access = gate, access
+    def __init__(self, metric: Callable[..., Any], access: Access, meter: Meter) -> None:
+        self.meter, self.access = meter, access
         self.checks = 0
         self.expected_checks: int | None = None
         self.unanswerable: Counter[str] = Counter()
         self.exhausted = False
         self._metric = Metric(metric)
-        self._escort = Escort(GatingAdapter, lambda: GatingAdapter(gate))
+        self._escort = Escort(MeteringAdapter, lambda: MeteringAdapter(meter))
         self._workers = Workers(access.num_threads)
         self._started = time.monotonic()
 
@@ -100,24 +100,24 @@ class Oracle:
     @contextlib.contextmanager
     def open(
         cls, metric: Callable[..., Any], access: Access, title: str, expected_checks: int | None = None
-    ) -> Iterator["Oracle"]:
+    ) -> Iterator["Evaluator"]:
         """Inside, DSPy calls are gated. Running out of budget ends the block quietly and sets `exhausted`."""
         with contextlib.closing(ReplyCache(access.cache_dir)) as cache:
-            gate = Gate(access.budget_in_force(), cache, num_threads=access.num_threads, patience=access.patience)
-            oracle = cls(metric, access, gate)
-            oracle.expected_checks = expected_checks
+            meter = Meter(access.budget_in_force(), cache, num_threads=access.num_threads, patience=access.patience)
+            evaluator = cls(metric, access, meter)
+            evaluator.expected_checks = expected_checks
             try:
-                with gate.guarding(), without_repeats(), progress_bar(title, oracle, shown=access.progress):
-                    yield oracle
+                with meter.guarding(), without_repeats(), progress_bar(title, evaluator, shown=access.progress):
+                    yield evaluator
             except Halt:
-                oracle.exhausted = True
+                evaluator.exhausted = True
             finally:
-                gate.stop()
-                oracle._workers.close()
-        if gate.error:
-            raise gate.error from None
-        if oracle.exhausted and not gate.asked.calls and gate.courier.last_failure:
-            raise gate.courier.last_failure from None  # the cap went on retries alone: the server is the cause
+                meter.stop()
+                evaluator._workers.close()
+        if meter.error:
+            raise meter.error from None
+        if evaluator.exhausted and not meter.asked.calls and meter.sender.last_failure:
+            raise meter.sender.last_failure from None  # the cap went on retries alone: the server is the cause
 
     @property
     def seconds(self) -> float:
@@ -128,13 +128,13 @@ class Oracle:
         base = clone(program)
         for predictor in all_predictors(base):
             lm = (predictor.lm or self.access.lm) if own_models else (self.access.lm or predictor.lm)
-            predictor.lm = lm and self.gate.wrap(lm)
+            predictor.lm = lm and self.meter.wrap(lm)
             if used := lm or dspy.settings.lm:
-                self.gate.endpoint(used, identity(used))  # an unknown price is refused before any call
+                self.meter.endpoint(used, identity(used))  # an unknown price is refused before any call
         demos = {name: list(predictor.demos) for name, predictor in base.named_predictors()}
         for predictor in base.predictors():
             predictor.demos = []
-        shortcut = Shortcut.of(base, dspy.settings.lm, current_adapter(), self.gate.budget.bounds_tokens)
+        shortcut = Shortcut.of(base, dspy.settings.lm, current_adapter(), self.meter.budget.bounds_tokens)
         return Variant(base, demos, shortcut, self._escort)
 
     def run(self, checks: Sequence[Check], record: Callable[[int, Outcome], None], *, traced: bool = False) -> None:
@@ -160,15 +160,15 @@ class Oracle:
             self.checks += 1
 
         try:
-            seconds = self.gate.budget.seconds_left() + _GRACE_SECONDS
+            seconds = self.meter.budget.seconds_left() + _GRACE_SECONDS
             self._workers.run_all(work, len(checks), max(seconds, _GRACE_SECONDS))
         finally:
             for index, outcome in sorted(outcomes.copy().items()):
                 record(index, outcome)
                 if outcome.unanswerable:
                     self.unanswerable[outcome.unanswerable] += 1
-            if new_aliases and not self.gate.error:
-                self.gate.cache.put(new_aliases.copy())
+            if new_aliases and not self.meter.error:
+                self.meter.cache.put(new_aliases.copy())
         if len(outcomes) < len(checks):
             raise BudgetExhaustedError
 
@@ -179,8 +179,8 @@ class Oracle:
         return list(found.values())
 
     def _recall(self, check: Check, alias: str) -> Outcome | None:
-        key = self.gate.cache.get(alias)
-        reply = self.gate.recall(key) if isinstance(key, str) else None
+        key = self.meter.cache.get(alias)
+        reply = self.meter.recall(key) if isinstance(key, str) else None
         if reply is None or check.variant.shortcut is None:
             return None
         try:
@@ -195,7 +195,7 @@ class Oracle:
     def _predict(self, check: Check, receipt: Receipt, traced: bool) -> Outcome:
         settings: dict[str, Any] = {"shotsmith_receipt": receipt, "trace": []}
         if self.access.lm:
-            settings["lm"] = self.gate.wrap(self.access.lm)
+            settings["lm"] = self.meter.wrap(self.access.lm)
         if check.sample is not None:
             settings["adapter"] = Sampling(check.sample)
         program = check.variant.program
@@ -234,7 +234,7 @@ def _unanswerable(error: Exception, culprit: str, row: Row) -> Outcome:
             return Outcome(0.0, None, reason)
     if isinstance(error, ShotsmithError):
         raise error
-    said = f"The {culprit} raised {type(error).__name__} on {row.name}: {faults.without_secrets(str(error), {})}. "
+    said = f"The {culprit} raised {type(error).__name__} on {row.name}: {provider_errors.without_secrets(str(error), {})}. "
     if isinstance(error, LMError):  # the server's own words, which may echo a key, stay out of the traceback
         raise ModelError(said + "Check its model. Only calls made by DSPy modules are retried and counted.") from None
     raise InputError(said + "Mend it and run again: every reply so far is in the cache.") from error
