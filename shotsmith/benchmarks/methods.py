@@ -16,10 +16,10 @@ from shotsmith.optimizers.baselines import EmbeddingSubset, PlainSearch, RandomS
 from shotsmith.optimizers.explora import Explora
 from shotsmith.optimizers.feeder import Feeder
 from shotsmith.optimizers.race import Race
-from shotsmith.optimizers.report import Spending
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Cost
+from shotsmith.oracles.spending import Spending
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Method as RetrievalMethod
 

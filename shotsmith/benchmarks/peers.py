@@ -13,10 +13,10 @@ import dspy
 from dspy.utils.callback import BaseCallback
 
 from shotsmith.errors import InputError
-from shotsmith.optimizers.report import Spending
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.progress import logging_only
 from shotsmith.oracles.requests.budget import Halt
+from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
 
 # Rows that hold their answers need no traces, and one is the fewest that random search allows.

@@ -19,11 +19,11 @@ from shotsmith.benchmarks.tasks import Task
 from shotsmith.errors import InputError
 from shotsmith.optimizers.comparison import estimate_comparison, run_comparison
 from shotsmith.optimizers.forecast import require_a_cap
-from shotsmith.optimizers.report import Spending
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.requests.pricing import Prices
+from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Method as RetrievalMethod

@@ -24,7 +24,7 @@ def command(
 ) -> None:
     """Show what the cache holds, or clear it."""
     from shotsmith.models import encoder
-    from shotsmith.oracles import cache
+    from shotsmith.oracles.requests import cache
     from shotsmith.storage import cache_folder
 
     output, folder = Output(as_json), cache_folder(cache_dir).absolute()

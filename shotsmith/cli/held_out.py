@@ -64,7 +64,7 @@ class HeldOutTest:
         self._traces = self._random[0].estimate(task.program, self._pool).times(_RANDOM_SETS, _RANDOM_SETS)
         each = self._cost_of(train[:5]).expected
         per_check = {name: getattr(each, name) / len(train[:5]) for name in Cost.__slots__}
-        affordable = checks_within(access.budget_in_force(), self._traces.expected, per_check)
+        affordable = checks_within(access.budget_in_force().limits, self._traces.expected, per_check)
         room = affordable * _SHARE / (self._programs * votes) if access.is_capped else math.inf
         self.rows = test[: int(min(len(test), room))]
         left = affordable - len(self.rows) * self._programs * votes

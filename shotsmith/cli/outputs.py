@@ -8,9 +8,9 @@ import dspy
 
 from shotsmith.cli.terminal import Output
 from shotsmith.errors import StorageError
-from shotsmith.optimizers.report import Spending
 from shotsmith.oracles.progress import dollars
 from shotsmith.oracles.requests.budget import Budget
+from shotsmith.oracles.spending import Spending
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.structure import clone
 from shotsmith.storage import write_document, write_text

@@ -15,7 +15,7 @@ from shotsmith.optimizers.search.checks import Demos, Results, Trial
 from shotsmith.optimizers.search.subsets import grow
 from shotsmith.oracles.checks import Check, Outcome, Row
 from shotsmith.oracles.evaluator import Evaluator
-from shotsmith.oracles.requests.budget import Budget, Cost
+from shotsmith.oracles.requests.budget import Cost
 from shotsmith.programs.content import content_key, normalised
 from shotsmith.programs.labels import label_text
 
@@ -137,9 +137,9 @@ class Arena:
             self._results[demos][item] = self._read(outcome, self._items[item])
 
         if new:
-            before = self.evaluator.meter.asked
+            before = self.evaluator.asked
             self.evaluator.run([Check(variants[demos], self._items[item]) for demos, item in new], record)
-            self._last_batch = (self.evaluator.meter.asked - before, len(new))
+            self._last_batch = (self.evaluator.asked - before, len(new))
         found = [self._results[demos][item] for demos, item in trials]
         return Results(
             scores=np.array([result.score for result in found], dtype=float),
@@ -172,18 +172,18 @@ class Arena:
 
     def affordable(self, least_calls: float = 1) -> float:
         """How many more checks the budget's limits allow, counting cached checks as paid so that plans repeat."""
-        asked, (batch, size) = self.evaluator.meter.asked, self._last_batch
+        asked, (batch, size) = self.evaluator.asked, self._last_batch
         done = max(self.evaluator.checks, 1)
         each = {name: max(getattr(asked, name) / done, getattr(batch, name) / max(size, 1)) for name in Cost.__slots__}
         each["calls"] = max(each["calls"], least_calls)
-        return checks_within(self.evaluator.meter.budget, asked, each)
+        return checks_within(self.evaluator.room, asked, each)
 
 
-def checks_within(budget: Budget, spent: Cost, each: dict[str, float]) -> float:
+def checks_within(limits: dict[str, float], spent: Cost, each: dict[str, float]) -> float:
     """How many checks, at this cost each, fit between `spent` and the budget's limits. Infinite if none binds."""
     room = [
         (limit * (1 if name == "calls" else _HEADROOM) - getattr(spent, name)) / each[name]
-        for name, limit in budget.limits.items()
+        for name, limit in limits.items()
         if each.get(name)
     ]
     return max(0, math.floor(min(room))) if room else math.inf

@@ -157,7 +157,7 @@ class Optimizer(Teleprompter):
 
     def _origin(self, report: Report, evaluator: Evaluator) -> dict[str, Any]:
         """What a saved result says of where it came from. Its cost is that of all its requests, cached or not."""
-        cost = evaluator.meter.asked
+        cost = evaluator.asked
         settings = {
             name: value.item() if isinstance(value, np.generic) else value
             for name, value in (vars(self.settings) | vars(self)).items()
@@ -171,6 +171,6 @@ class Optimizer(Teleprompter):
             "cost": {
                 "calls": cost.calls,
                 "tokens": cost.tokens,
-                "usd": cost.usd if evaluator.meter.knows_prices else None,
+                "usd": cost.usd if evaluator.knows_prices else None,
             },
         }

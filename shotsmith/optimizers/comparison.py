@@ -11,13 +11,13 @@ import numpy as np
 from shotsmith.errors import InputError
 from shotsmith.optimizers.forecast import refuse_if_uncapped
 from shotsmith.optimizers.job import check_metric_can_read
-from shotsmith.optimizers.report import Spending
 from shotsmith.optimizers.rows import read_rows
 from shotsmith.oracles.checks import Check, Outcome, Row
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
 from shotsmith.oracles.requests.budget import Budget, Cost
+from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
 from shotsmith.storage import PathLike
 

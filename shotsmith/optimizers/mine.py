@@ -17,7 +17,6 @@ from shotsmith.optimizers.search.necessity import Algorithm
 from shotsmith.optimizers.search.sufficiency import Mined
 from shotsmith.optimizers.settings import require_whole, require_whole_or_none
 from shotsmith.oracles.requests.budget import BudgetExhaustedError
-from shotsmith.oracles.requests.endpoint import identity
 from shotsmith.programs.content import demo_tokens
 
 _TRIVIAL_SAMPLE = 30
@@ -91,8 +90,8 @@ class Mine:
         self._findings: dict[str, Any] = {}
         self._cut = False
         lm = job.settings.access.models_of(job.student)[0]
-        listed = arena.evaluator.meter.endpoint(lm, identity(lm)).prices.context_length
-        context = getattr(lm, "context_length", None) or listed or _ASSUMED_CONTEXT
+        listed = arena.evaluator.context_length(lm)
+        context = listed or _ASSUMED_CONTEXT
         longest = max(demo_tokens(row.inputs) for row in job.pool[:1000])
         self._room = min(job.settings.max_length, context - _REPLY_ROOM - longest)
         if too_long := sum(not self._fits((row,)) for row in self.rows):

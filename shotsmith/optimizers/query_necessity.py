@@ -23,7 +23,7 @@ def prune_after_retrieval(compiled: dspy.Module, mine: Mine, order: list[int]) -
     The checks are cached, and come out of the optimizer's budget. Once that is spent, demos stay as retrieved.
     """
     job, candidates, settings = mine.arena.job, mine.arena.candidates, mine.arena.job.settings
-    access = dataclasses.replace(settings.access, budget=mine.arena.evaluator.meter.budget, progress=False)
+    access = dataclasses.replace(settings.access, budget=mine.arena.evaluator.budget, progress=False)
     stands_for = defaultdict(list)
     for row, demos in stand_ins(mine.mined).items():
         for demo in demos:

@@ -66,7 +66,7 @@ class Race(Optimizer):
         affordable, budget = math.inf, self.access.budget
         if budget and self.access.is_capped:
             each = self._cost(job, Plan(1, 1)).expected
-            affordable = checks_within(budget, Cost(), {name: getattr(each, name) for name in Cost.__slots__})
+            affordable = checks_within(budget.limits, Cost(), {name: getattr(each, name) for name in Cost.__slots__})
         most = self.checks or _most_checks(affordable)
         closing = self._baseline_checks(job) + self._retrieval_checks(job)
         traces = bootstrap_plan(job, min(most, DEFAULT_CHECKS) // _CHECKS_A_TRACE)

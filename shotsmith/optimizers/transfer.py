@@ -11,13 +11,14 @@ from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.candidates import Candidate
 from shotsmith.optimizers.job import Job, chosen_predictors
 from shotsmith.optimizers.race import Race, RaceRun
-from shotsmith.optimizers.report import Report, attach, logger
+from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.run import BASELINE_ITEMS, Run
 from shotsmith.optimizers.search.checks import Demos
 from shotsmith.oracles.checks import Row
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.requests.cache import digest
+from shotsmith.oracles.spending import logger
 from shotsmith.programs.demos import stored
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Retrieval

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from shotsmith.optimizers.report import Report, logger
+from shotsmith.optimizers.report import Report
+from shotsmith.oracles.spending import logger
 
 _ROUNDING = 1e-12
 

@@ -17,7 +17,7 @@ from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
 from shotsmith.oracles.requests import provider_errors
-from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget, BudgetExhaustedError, Halt, is_amount
+from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget, BudgetExhaustedError, Cost, Halt, is_amount
 from shotsmith.oracles.requests.cache import ReplyCache
 from shotsmith.oracles.requests.endpoint import identity
 from shotsmith.oracles.requests.meter import Meter, Receipt
@@ -95,6 +95,9 @@ class Evaluator:
         self._escort = Escort(MeteringAdapter, lambda: MeteringAdapter(meter))
         self._workers = Workers(access.num_threads)
         self._started = time.monotonic()
+        self.budget = meter.budget
+        self.room = self.budget.left()
+        """What the caps had left when the run began, by "calls", "tokens", "usd" and "seconds"."""
 
     @classmethod
     @contextlib.contextmanager
@@ -122,6 +125,29 @@ class Evaluator:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def asked(self) -> Cost:
+        """The cost of the distinct requests so far, cached or not. Faults and thread timing do not move it."""
+        return self.meter.asked
+
+    @property
+    def knows_prices(self) -> bool:
+        return self.meter.knows_prices
+
+    def context_length(self, lm: dspy.BaseLM) -> int | None:
+        return getattr(lm, "context_length", None) or self.meter.endpoint(lm, identity(lm)).prices.context_length
+
+    @contextlib.contextmanager
+    def keeping_back(self, share: float) -> Iterator[None]:
+        """Inside, this share of the `room` cannot be spent. Meeting that limit ends the block and sets `exhausted`."""
+        self.budget.kept_back = {name: share * amount for name, amount in self.room.items()}
+        try:
+            yield
+        except BudgetExhaustedError:
+            self.exhausted = True
+        finally:
+            self.budget.kept_back = {}
 
     def admit(self, program: dspy.Module, *, own_models: bool = False) -> Variant:
         """The program as it stands, ready for checks. `access.lm` replaces its LMs, unless it keeps its own."""
@@ -234,7 +260,8 @@ def _unanswerable(error: Exception, culprit: str, row: Row) -> Outcome:
             return Outcome(0.0, None, reason)
     if isinstance(error, ShotsmithError):
         raise error
-    said = f"The {culprit} raised {type(error).__name__} on {row.name}: {provider_errors.without_secrets(str(error), {})}. "
+    words = provider_errors.without_secrets(str(error), {})
+    said = f"The {culprit} raised {type(error).__name__} on {row.name}: {words}. "
     if isinstance(error, LMError):  # the server's own words, which may echo a key, stay out of the traceback
         raise ModelError(said + "Check its model. Only calls made by DSPy modules are retried and counted.") from None
     raise InputError(said + "Mend it and run again: every reply so far is in the cache.") from error

@@ -99,6 +99,7 @@ class Budget:
             if not (isinstance(price, tuple | list) and len(price) == 2 and all(map(is_amount, price))):
                 raise InputError(f"The price of {model} is {price!r}. Give (input, output) dollars a million tokens.")
         self._paid = Cost()
+        self.kept_back: dict[str, float] = {}
         self.bills: dict[tuple[str, ...], Bills] = {}
         """By endpoint. They outlast a run, so that the next one's first request is bounded too."""
         self._reserved: list[Cost] = []
@@ -127,11 +128,17 @@ class Budget:
         """No caps, and the same prices."""
         return Budget(prices=self.prices)
 
+    def left(self) -> dict[str, float]:
+        """What each cap still allows."""
+        spent = self.spent
+        return {n: self.seconds_left() if n == "seconds" else cap - getattr(spent, n) for n, cap in self.limits.items()}
+
     def seconds_left(self) -> float:
         if self.seconds is None:
             return math.inf
         with self._settled:
-            return self.seconds - self._seconds_used - (time.monotonic() - self._running_since if self._runs else 0.0)
+            used = self._seconds_used + (time.monotonic() - self._running_since if self._runs else 0.0)
+            return self.seconds - self.kept_back.get("seconds", 0) - used
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -168,6 +175,7 @@ class Budget:
             self._settled.notify_all()
 
     def _fits(self, total: Cost) -> bool:
+        total += Cost(*(self.kept_back.get(name, 0) for name in Cost.__slots__))  # type: ignore[arg-type]
         return (
             (self.calls is None or total.calls <= self.calls)
             and (self.tokens is None or total.tokens <= self.tokens)
