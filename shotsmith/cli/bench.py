@@ -54,8 +54,8 @@ def command(
     from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE, Benchmark, earlier_results
     from shotsmith.benchmarks.sizes import plan_sizes
     from shotsmith.benchmarks.tasks import get_task
-    from shotsmith.cli.files import read_table
     from shotsmith.cli.models import connected
+    from shotsmith.data.readers import read_table
     from shotsmith.models.local import PREFIX
     from shotsmith.programs.adapter_wrapper import current_adapter
     from shotsmith.programs.retrieval import METHODS

@@ -13,8 +13,8 @@ from typing import Any, Literal
 import dspy
 from dspy.adapters.utils import parse_value
 
-from shotsmith.cli.files import field_name, read_dataset, read_table
 from shotsmith.cli.options import TaskOptions
+from shotsmith.data.readers import field_name, read_dataset, read_table
 from shotsmith.errors import InputError
 from shotsmith.optimizers.rows import distinct, read_rows
 from shotsmith.oracles.requests.cache import digest

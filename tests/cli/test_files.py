@@ -15,7 +15,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from shotsmith.cli.files import Dataset, field_name, limits, read_dataset, read_table
+from shotsmith.data.readers import Dataset, field_name, limits, read_dataset, read_table
 from shotsmith.errors import InputError
 
 HEADER = ["Ticket text", "Team"]
@@ -287,7 +287,7 @@ def test_field_names_are_safe_in_dspy():
 def test_importing_loads_no_heavy_library():
     heavy = "{'dspy', 'torch', 'pyarrow', 'bs4', 'python_calamine'}"
     subprocess.run(
-        [sys.executable, "-c", f"import sys, shotsmith.cli.files; assert not {heavy} & set(sys.modules)"], check=True
+        [sys.executable, "-c", f"import sys, shotsmith.data.readers; assert not {heavy} & set(sys.modules)"], check=True
     )
 
 

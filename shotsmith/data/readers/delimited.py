@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from itertools import islice
 
-from shotsmith.cli.files import limits
-from shotsmith.cli.files.grid import table_from_grid
-from shotsmith.cli.files.table import Row, Table
-from shotsmith.cli.files.values import unix_lines
+from shotsmith.data.readers import limits
+from shotsmith.data.readers.grid import table_from_grid
+from shotsmith.data.readers.table import Row, Table
+from shotsmith.data.readers.values import unix_lines
 from shotsmith.errors import InputError
 
 _SEPARATORS = "\t,;|"

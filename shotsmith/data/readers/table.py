@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shotsmith.cli.files import limits
-from shotsmith.cli.files.names import field_names
-from shotsmith.cli.files.values import as_text
-from shotsmith.cli.files.wording import shown
+from shotsmith.data.readers import limits
+from shotsmith.data.readers.names import field_names
+from shotsmith.data.readers.values import as_text
+from shotsmith.data.readers.wording import shown
 from shotsmith.errors import InputError
 
 Row = tuple[int, Sequence[Any]]

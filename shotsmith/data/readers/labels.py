@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from shotsmith.cli.files.values import folded, is_number
+from shotsmith.data.readers.values import folded, is_number
 
 MAX_LABELS = 500
 _MAX_LABEL_CHARACTERS = 80

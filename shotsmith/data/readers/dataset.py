@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shotsmith.cli.files.formats import naming, read_table
-from shotsmith.cli.files.labels import commonest_spellings, is_closed_set
-from shotsmith.cli.files.names import field_name
-from shotsmith.cli.files.table import Table
-from shotsmith.cli.files.values import as_text, folded
-from shotsmith.cli.files.wording import listed, rows_named, shown
+from shotsmith.data.readers.formats import naming, read_table
+from shotsmith.data.readers.labels import commonest_spellings, is_closed_set
+from shotsmith.data.readers.names import field_name
+from shotsmith.data.readers.table import Table
+from shotsmith.data.readers.values import as_text, folded
+from shotsmith.data.readers.wording import listed, rows_named, shown
 from shotsmith.errors import InputError
 
 _MAX_COLUMNS_LISTED = 50

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from shotsmith.cli.files import limits
-from shotsmith.cli.files.labels import MAX_LABELS
-from shotsmith.cli.files.table import Row, Table, build_table, is_named
-from shotsmith.cli.files.values import is_number
-from shotsmith.cli.files.wording import rows_named, shown
+from shotsmith.data.readers import limits
+from shotsmith.data.readers.labels import MAX_LABELS
+from shotsmith.data.readers.table import Row, Table, build_table, is_named
+from shotsmith.data.readers.values import is_number
+from shotsmith.data.readers.wording import rows_named, shown
 from shotsmith.errors import InputError
 
 _MAX_TITLE_ROWS = 20

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from shotsmith.cli.files import limits
-from shotsmith.cli.files.delimited import read_delimited
-from shotsmith.cli.files.parquet import read_parquet
-from shotsmith.cli.files.records import read_json
-from shotsmith.cli.files.table import Table
-from shotsmith.cli.files.text import read_text
-from shotsmith.cli.files.workbook import read_workbook
+from shotsmith.data.readers import limits
+from shotsmith.data.readers.delimited import read_delimited
+from shotsmith.data.readers.parquet import read_parquet
+from shotsmith.data.readers.records import read_json
+from shotsmith.data.readers.table import Table
+from shotsmith.data.readers.text import read_text
+from shotsmith.data.readers.workbook import read_workbook
 from shotsmith.errors import InputError
 
 _FORMATS = ".csv, .tsv, .json, .jsonl, .parquet or .xlsx"

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from typing import Any
 
-from shotsmith.cli.files import limits
-from shotsmith.cli.files.table import Row, Table, build_table
-from shotsmith.cli.files.values import folded
-from shotsmith.cli.files.wording import listed, shown
+from shotsmith.data.readers import limits
+from shotsmith.data.readers.table import Row, Table, build_table
+from shotsmith.data.readers.values import folded
+from shotsmith.data.readers.wording import listed, shown
 from shotsmith.errors import InputError
 
 _NOT_SPACE = re.compile(r"\S")

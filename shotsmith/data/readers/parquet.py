@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from shotsmith.cli.files import limits
-from shotsmith.cli.files.table import Table, build_table
-from shotsmith.cli.files.values import as_text
+from shotsmith.data.readers import limits
+from shotsmith.data.readers.table import Table, build_table
+from shotsmith.data.readers.values import as_text
 from shotsmith.errors import InputError
 
 _BATCH_ROWS = 256

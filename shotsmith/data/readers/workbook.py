@@ -6,11 +6,11 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from shotsmith.cli.files import limits
-from shotsmith.cli.files.grid import table_from_grid
-from shotsmith.cli.files.table import Row, Table
-from shotsmith.cli.files.values import as_text
-from shotsmith.cli.files.wording import listed, rows_named, shown
+from shotsmith.data.readers import limits
+from shotsmith.data.readers.grid import table_from_grid
+from shotsmith.data.readers.table import Row, Table
+from shotsmith.data.readers.values import as_text
+from shotsmith.data.readers.wording import listed, rows_named, shown
 from shotsmith.errors import InputError
 
 _LAST_CELL = re.compile(rb'dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')

@@ -5,8 +5,8 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from shotsmith.cli.files.values import folded
-from shotsmith.cli.files.wording import shown
+from shotsmith.data.readers.values import folded
+from shotsmith.data.readers.wording import shown
 from shotsmith.errors import InputError
 
 # Attributes of dspy.Signature, Example and Prediction, arguments that Predict and Example take for themselves, and

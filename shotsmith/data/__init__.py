@@ -1,0 +1,1 @@
+"""The user's rows, with no model calls."""
