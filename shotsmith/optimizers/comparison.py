@@ -16,6 +16,7 @@ from shotsmith.oracles.checks import Check, Outcome, Row
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
+from shotsmith.oracles.metric import filled
 from shotsmith.oracles.requests.budget import Budget, Cost
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
@@ -124,7 +125,7 @@ def run_comparison(
 
             def record(index: int, outcome: Outcome, wave: list[tuple[str, int]] = wave) -> None:
                 name, row = wave[index]
-                scores[name][row] = outcome.score
+                scores[name][row] = outcome.score_or_nan
 
             evaluator.run([Check(variants[name], rows[row]) for name, row in wave], record)
     comparison.account_for(evaluator)
@@ -132,8 +133,8 @@ def run_comparison(
     comparison.rows = len(shared)
     if 0 < len(shared) < len(rows):
         comparison.notes.append(f"The scores are for a random {len(shared):,} of the {len(rows):,} rows.")
-    for name in programs if shared else ():
-        own = [scores[name][row] for row in shared]
+    table = filled(np.array([[scores[name][row] for row in shared] for name in programs]))
+    for name, own in zip(programs, table.tolist(), strict=True) if shared else ():
         first = next(iter(comparison.programs.values()), None)
         gain = paired_interval(own, first.scores) if first else None
         comparison.programs[name] = Score(*mean_interval(own), gain, own)

@@ -1,5 +1,6 @@
 """The question that the evaluator is asked, and its answer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -86,3 +87,8 @@ class Outcome(NamedTuple):
     """Why there is no answer: "unparsable", "refused" or "too long"."""
     steps: Sequence[tuple[str, Any]] = ()
     """For a traced check, each entry of the DSPy trace under its predictor's name."""
+
+    @property
+    def score_or_nan(self) -> float:
+        """What `metric.filled` takes: NaN if the check was unanswerable."""
+        return math.nan if self.unanswerable else self.score

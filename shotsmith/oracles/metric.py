@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import dspy
+import numpy as np
 
 from shotsmith.errors import InputError
 
@@ -45,6 +46,17 @@ def as_score(result: Any) -> float | None:
     except (TypeError, ValueError):
         return None
     return score if math.isfinite(score) else None
+
+
+def filled(scores: np.ndarray) -> np.ndarray:
+    """The scores, with each NaN (an unanswerable check) replaced so that no answer ranks below it.
+
+    That is 0 where no score is negative. Otherwise it lies below the lowest by the scores' whole range, 0 included.
+    Fill all the scores that will be compared in one call, so that they share the value.
+    """
+    scores = np.asarray(scores, dtype=float)
+    lowest, highest = np.nanmin(scores, initial=0.0), np.nanmax(scores, initial=0.0)
+    return np.where(np.isnan(scores), lowest - (highest - lowest) if lowest < 0 else 0.0, scores)
 
 
 async def _awaited(result: Any) -> Any:
