@@ -15,8 +15,8 @@ from dspy.adapters.utils import parse_value
 
 from shotsmith.cli.options import TaskOptions
 from shotsmith.data.readers import field_name, read_dataset, read_table
+from shotsmith.data.rows import distinct, read_rows
 from shotsmith.errors import InputError
-from shotsmith.optimizers.rows import distinct, read_rows
 from shotsmith.oracles.requests.cache import digest
 from shotsmith.programs import vote
 from shotsmith.programs.content import normalised

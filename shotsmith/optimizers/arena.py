@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, Teacher, assemble
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.search.checks import Demos, Results, Trial
 from shotsmith.optimizers.search.subsets import grow
-from shotsmith.oracles.checks import Check, Outcome, Row
+from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.programs.content import content_key, normalised

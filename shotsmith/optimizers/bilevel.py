@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import dspy
 
+from shotsmith.data.rows import distinct, listed, read_rows
 from shotsmith.errors import InputError
 from shotsmith.models.local import LocalLM
 from shotsmith.models.tuning import Lesson, Tuning, require_extra
@@ -18,7 +19,6 @@ from shotsmith.optimizers.feeder import Feeder
 from shotsmith.optimizers.model_folder import ModelFolder
 from shotsmith.optimizers.pool import Pool, row_id
 from shotsmith.optimizers.report import Report
-from shotsmith.optimizers.rows import distinct, listed, read_rows
 from shotsmith.optimizers.settings import require_whole
 from shotsmith.optimizers.tuned import MiningStep, Tuned, TuningStep, read_step
 from shotsmith.oracles.estimate import Estimate

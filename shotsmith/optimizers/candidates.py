@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from shotsmith.data.rows import Row
 from shotsmith.optimizers.job import Job
-from shotsmith.oracles.checks import Check, Outcome, Row
+from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.programs.content import demo_tokens
 

@@ -8,11 +8,11 @@ from typing import Any
 import dspy
 import numpy as np
 
+from shotsmith.data.rows import Row, read_rows
 from shotsmith.errors import InputError
 from shotsmith.optimizers.forecast import refuse_if_uncapped
 from shotsmith.optimizers.job import check_metric_can_read
-from shotsmith.optimizers.rows import read_rows
-from shotsmith.oracles.checks import Check, Outcome, Row
+from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval

@@ -7,6 +7,7 @@ from typing import Any
 import dspy
 import numpy as np
 
+from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.base import Optimizer
@@ -22,7 +23,6 @@ from shotsmith.optimizers.search.checks import Demos
 from shotsmith.optimizers.search.necessity import Algorithm
 from shotsmith.optimizers.search.subsets import central_cover
 from shotsmith.optimizers.search.sufficiency import Mined
-from shotsmith.oracles.checks import Row
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Evaluator
 

@@ -9,10 +9,10 @@ from typing import Any
 import dspy
 import numpy as np
 
+from shotsmith.data.rows import Row, distinct, read_rows
 from shotsmith.errors import InputError
-from shotsmith.optimizers.rows import distinct, read_rows
 from shotsmith.optimizers.settings import Settings
-from shotsmith.oracles.checks import Outcome, Row
+from shotsmith.oracles.checks import Outcome
 from shotsmith.oracles.estimate import rehearse
 from shotsmith.oracles.evaluator import Access
 from shotsmith.programs.content import normalised

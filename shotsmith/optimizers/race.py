@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shotsmith.data.rows import Row
 from shotsmith.optimizers.arena import Arena, checks_within
 from shotsmith.optimizers.base import Optimizer
 from shotsmith.optimizers.candidates import Candidate
@@ -16,7 +17,6 @@ from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.search.checks import Demos, Results, Trial
 from shotsmith.optimizers.search.race import MOST_CHECKS_AN_ITEM, race
 from shotsmith.optimizers.settings import require_whole_or_none
-from shotsmith.oracles.checks import Row
 from shotsmith.oracles.requests.budget import Cost
 
 DEFAULT_CHECKS = 1000

@@ -5,7 +5,7 @@ from typing import Any
 
 import dspy
 
-from shotsmith.optimizers.rows import listed
+from shotsmith.data.rows import listed
 from shotsmith.oracles.spending import Spending
 
 _DETAILS = {

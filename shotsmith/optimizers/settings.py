@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.models.encoder import Embedder, encode_cached
-from shotsmith.oracles.checks import Row
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.metric import Metric
 from shotsmith.programs.content import text_of

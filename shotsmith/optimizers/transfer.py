@@ -6,6 +6,7 @@ from typing import Any
 import dspy
 import numpy as np
 
+from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.candidates import Candidate
@@ -14,7 +15,6 @@ from shotsmith.optimizers.race import Race, RaceRun
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.run import BASELINE_ITEMS, Run
 from shotsmith.optimizers.search.checks import Demos
-from shotsmith.oracles.checks import Row
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.requests.cache import digest

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special, stats
 
+from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import NO_DEMOS, Arena
 from shotsmith.optimizers.job import Job
-from shotsmith.oracles.checks import Check, Row, Variant
+from shotsmith.oracles.checks import Check, Variant
 from shotsmith.programs.structure import clone
 
 METHODS = ("entropy", "inter_prompt")

@@ -2,28 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import dspy
 from dspy.adapters.utils import serialize_for_json
 
+from shotsmith.data.rows import Row
 from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.requests.cache import ALIAS_PREFIX, digest
 from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.programs.content import content_key
 from shotsmith.programs.structure import DemosByPredictor, with_demos
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    """A user's row. `name` is how messages point to it, and `key` is its question's content."""
-
-    example: dspy.Example
-    inputs: dict[str, Any]
-    name: str
-    key: str
 
 
 class Variant:

@@ -12,7 +12,7 @@ from dspy._vendor.lm15.serde import request_to_dict
 from dspy.clients.requests import build_request
 from dspy.utils.callback import BaseCallback
 
-from shotsmith.oracles.checks import Row
+from shotsmith.data.rows import Row
 from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.metric import Metric

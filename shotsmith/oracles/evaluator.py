@@ -11,8 +11,9 @@ from typing import Any
 import dspy
 from dspy.utils.exceptions import AdapterParseError, ContextWindowExceededError, LMError
 
+from shotsmith.data.rows import Row
 from shotsmith.errors import InputError, ModelError, ShotsmithError
-from shotsmith.oracles.checks import Check, Outcome, Row, Variant
+from shotsmith.oracles.checks import Check, Outcome, Variant
 from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -10,13 +11,22 @@ import dspy
 import numpy as np
 
 from shotsmith.errors import InputError
-from shotsmith.oracles.checks import Row
 from shotsmith.programs.content import content_key, normalised
 from shotsmith.programs.labels import closed_set, label_text
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import answer_fields
 
 MOST_ROWS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A user's row. `name` is how messages point to it, and `key` is its question's content."""
+
+    example: dspy.Example
+    inputs: dict[str, Any]
+    name: str
+    key: str
 
 
 def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> list[Row]:
