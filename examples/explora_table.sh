@@ -1,5 +1,6 @@
 #!/bin/sh
-# The main table of EXPLORA (Purohit et al., 2024): five demos chosen on Mistral-7B, and tested on GPT-3.5.
+# The main table of EXPLORA (Purohit et al., 2024): five demos chosen on Mistral-7B, and tested on a GPT model.
+# The paper's GPT-3.5 is retired, so gpt-6-luna stands in for it.
 # Arguments go to every command and override the ones here. Start with --dry-run; a real run needs a cap.
 set -eu
 
@@ -7,7 +8,7 @@ for task in ${TASKS:-gsm8k aqua tabmwp finqa strategyqa}; do
     bench() {
         name=$1
         shift
-        shotsmith bench "$task" --model openai/gpt-3.5-turbo --adapter plain \
+        shotsmith bench "$task" --model openai/gpt-6-luna --adapter plain \
             --select-model hosted_vllm/mistralai/Mistral-7B-Instruct-v0.3 \
             --select-api-base http://localhost:8000/v1 --select-price 0,0 \
             --k 5 --max-demo-tokens 8000 --calls 600 --seeds 1 --train-size 10000 --test-size 10000 \

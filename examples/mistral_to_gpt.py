@@ -24,7 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--source", default="hosted_vllm/mistralai/Mistral-7B-Instruct-v0.3")
     parser.add_argument("--source-api-base", default="http://localhost:8000/v1")
     parser.add_argument("--source-calls", type=int, default=2000, help="a cap on the mining")
-    parser.add_argument("--target", default="openai/gpt-4.1-mini")
+    parser.add_argument("--target", default="openai/gpt-6-luna")
     parser.add_argument("--target-api-base", help="by default the provider's own")
     parser.add_argument("--target-calls", type=int, default=200, help="the checks that verify the move")
     parser.add_argument("--max-usd", type=float, default=0.50, help="a cap on all that the target is paid")
@@ -41,10 +41,10 @@ def main() -> None:
     rows = random.Random(0).sample(splits.train, min(arguments.train_size, len(splits.train)))
     to_mine, to_verify = rows[len(rows) // 3 :], rows[: len(rows) // 3]
 
-    shared = {"model_type": "chat", "temperature": 0.0, "max_tokens": task.max_tokens}
+    greedy = {"model_type": "chat", "temperature": 0.0, "max_tokens": task.max_tokens}
     key = os.environ.get("HOSTED_VLLM_API_KEY", "none")
-    source = dspy.LM(arguments.source, engine="litellm", api_base=arguments.source_api_base, api_key=key, **shared)
-    target = dspy.LM(arguments.target, api_base=arguments.target_api_base, **shared)
+    source = dspy.LM(arguments.source, engine="litellm", api_base=arguments.source_api_base, api_key=key, **greedy)
+    target = dspy.LM(arguments.target, api_base=arguments.target_api_base, model_type="chat")
 
     with dspy.context(adapter=PlainAdapter()):  # the paper's prompt, which a 7B model follows
         miner = Explora(task.metric, k=5, lm=source, budget=Budget(calls=arguments.source_calls))

@@ -31,16 +31,16 @@ def test_a_set_mined_through_litellm_moves_to_a_gpt_model_under_a_dollar_cap(ser
     source, target = servers
     options = f"--data-dir data --source-api-base {source.url} --target-api-base {target.url} --out out"
     options += " --source-calls 60 --target-calls 24"
-    for cap, tested in ((0.004, False), (0.5, True)):
+    for cap, tested in ((0.009, False), (0.5, True)):
         before = target.count
         monkeypatch.setattr(sys, "argv", ["mistral_to_gpt.py", *options.split(), "--max-usd", str(cap)])
         runpy.run_path(str(EXAMPLES / "mistral_to_gpt.py"), run_name="__main__")
         said = capsys.readouterr().out
-        paid = (target.count - before) * 1000 * 0.40 / 1e6  # gpt-4.1-mini's list price
+        paid = (target.count - before) * 1000 * 0.10 / 1e6  # gpt-6-luna's list price
         assert 0 < paid <= cap and f"${paid:.4f} of" in said
         assert ("Scores on 4 rows" in said) == tested
     assert {body["model"] for body in source.bodies} == {"mistralai/Mistral-7B-Instruct-v0.3"}
-    assert {body["model"] for body in target.bodies} == {"gpt-4.1-mini"}
+    assert {body["model"] for body in target.bodies} == {"gpt-6-luna"}
     assert "Mistral" in ExemplarSet.load("out/source.json").origin["model"]
     assert "gpt" in ExemplarSet.load("out/target.json").origin["model"]
 

@@ -66,7 +66,7 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
 
 
 def _names_a_provider(model: str) -> bool:
-    """Whether what precedes the slash is a provider, as in openai/gpt-4.1, or an owner, as in Qwen/Qwen3-8B."""
+    """Whether what precedes the slash is a provider, as in openai/gpt-6-luna, or an owner, as in Qwen/Qwen3-8B."""
     if "/" not in model:
         return False
     with contextlib.suppress(LM15Error, ValueError, LMError):

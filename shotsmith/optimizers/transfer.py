@@ -49,7 +49,7 @@ def transfer(
     `settings` are `Race`'s.
     """
     if not isinstance(to, dspy.BaseLM):
-        raise InputError(f"to is {to!r}. Give a model object, such as dspy.LM('openai/gpt-5-mini').")
+        raise InputError(f"to is {to!r}. Give a model object, such as dspy.LM('openai/gpt-6-luna').")
     if isinstance(compiled_or_set, ExemplarSet):
         source = compiled_or_set
     else:

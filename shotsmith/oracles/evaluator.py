@@ -52,7 +52,7 @@ class Access:
 
     def __post_init__(self) -> None:
         if self.lm is not None and not isinstance(self.lm, dspy.BaseLM):
-            raise InputError(f"lm is {self.lm!r}. Give a model object, such as dspy.LM('openai/gpt-4.1-mini').")
+            raise InputError(f"lm is {self.lm!r}. Give a model object, such as dspy.LM('openai/gpt-6-luna').")
         if self.budget is not None and not isinstance(self.budget, Budget):
             raise InputError(f"budget is {self.budget!r}. Give a Budget, such as Budget(calls=1000, usd=2.00).")
         if not isinstance(self.num_threads, int) or self.num_threads < 1:
