@@ -212,8 +212,8 @@ class Evaluator:
             return None
         try:
             return (
-                Outcome(0.0, None, reply.verdict)
-                if reply.verdict
+                Outcome(0.0, None, reply.unanswerable)
+                if reply.unanswerable
                 else Outcome(0.0, check.variant.shortcut.parse(reply.response))
             )
         except (AdapterParseError, ValueError):

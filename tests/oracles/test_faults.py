@@ -15,7 +15,7 @@ from scripted import Engine, Server, chance, items_in
 
 from shotsmith import Budget
 from shotsmith.errors import InputError, ModelError
-from shotsmith.oracles import throttle
+from shotsmith.oracles.requests import throttle
 
 both_engines = pytest.mark.parametrize("engine", ENGINES)
 
@@ -174,7 +174,7 @@ UNANSWERABLE = {
 
 @both_engines
 @pytest.mark.parametrize("reason", UNANSWERABLE)
-def test_a_prompt_that_cannot_be_answered_is_wrong_reported_apart_and_asked_once(engine, reason):
+def test_a_prompt_that_cannot_be_answered_is_reported_apart_and_only_the_models_own_refusal_is_stored(engine, reason):
     faults = UNANSWERABLE[reason]
     rows = len(faults) + 3
 
@@ -184,7 +184,7 @@ def test_a_prompt_that_cannot_be_answered_is_wrong_reported_apart_and_asked_once
 
     with Server(fault=fault) as server:
         results = [score(server.lm(engine=engine), rows) for _ in range(2)]
-    assert server.count == rows
+    assert server.count == rows + len(faults) - (reason == "refused")
     for result in results:
         assert (result.unanswerable, result.failed) == ({reason: len(faults)}, 0)
         assert not any(result["it"].scores[: len(faults)])

@@ -148,7 +148,8 @@ def test_prompts_with_no_answer_are_reported_by_reason(api, engine):
     with Server(fault=serve) as server:
         first, again = (score(api.lm(server, engine=engine), 4) for _ in range(2))
     assert first.unanswerable == again.unanswerable == {"refused": 1, "too long": 1, "unparsable": 1}
-    assert (first.failed, first.calls, again.calls) == (0, server.count, 0)
+    assert (first.failed, first.calls + again.calls) == (0, server.count)
+    assert again.calls == (1 if isinstance(api, Responses) else 2)  # Claude's refusal is a filter's
 
 
 def test_no_credit_and_a_bad_key_stop_at_the_first_request(api, engine):

@@ -100,9 +100,9 @@ class Meter:
                 self._endpoints[name] = Endpoint(lm, name, self.budget, self._num_threads)
             return self._endpoints[name]
 
-    def recall(self, key: str) -> Reply | None:
+    def recall(self, key: str, request: Request | None = None) -> Reply | None:
         """The cached reply, counted as a hit."""
-        reply = Reply.load(self.cache.get(key))
+        reply = Reply.load(self.cache.get(key), request)
         if reply:
             with self._lock:
                 self.cached += 1
@@ -121,8 +121,8 @@ class Meter:
             receipt.halted = True
             raise
         receipt.keys.append(key)
-        if reply.verdict:
-            raise provider_errors.error_for(reply.verdict, lm.model)
+        if reply.unanswerable:
+            raise provider_errors.error_for(reply.unanswerable, lm.model)
         return reply.response
 
     def _recall_or_buy(self, lm: Any, request: Request, rollout_id: Any, options: dict[str, Any]) -> tuple[str, Reply]:
@@ -138,13 +138,14 @@ class Meter:
             flight = self._flights.setdefault(keys[0], threading.Lock())
         with flight:  # an identical request waits here, and then finds the reply
             for key in keys:
-                if reply := self.recall(key):
+                if reply := self.recall(key, request):
                     return key, reply
             options = {"rollout_id": rollout_id, **self._timeout(lm), **options}
             reply = self.sender.buy(Order(lm, endpoint, request, endpoint.prices.worst(request, content), options))
             # A reply that our own max_tokens did not touch also serves runs that set none.
             key = keys[0] if reply.response and reply.response.finish_reason != "length" else keys[-1]
-            self.cache.put({key: reply.dump()})
+            if reply.storable:
+                self.cache.put({key: reply.dump()})
         with self._lock:
             self._asked[key] = reply.cost
         return key, reply

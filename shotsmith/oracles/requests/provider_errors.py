@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import dspy
-from dspy.lm15 import Response
+from dspy.lm15 import Request, Response
 from dspy.utils import exceptions as errors
 
 from shotsmith.errors import ModelError, ShotsmithError
@@ -38,7 +38,7 @@ class RefusedError(errors.LMInvalidRequestError):
     """The provider will not answer this prompt."""
 
 
-def verdict_on_prompt(error: Exception) -> str | None:
+def reason_in_error(error: Exception) -> str | None:
     """`TOO_LONG` or `REFUSED` if the same prompt would always meet this error while others pass."""
     if not isinstance(error, errors.LMInvalidRequestError) or _account_limit(error):
         return None
@@ -47,7 +47,7 @@ def verdict_on_prompt(error: Exception) -> str | None:
     return REFUSED if _REFUSED.search(_wording(error)) else None
 
 
-def verdict_on_reply(response: Response, lm: dspy.BaseLM) -> str | None:
+def reason_in_reply(response: Response, lm: dspy.BaseLM, request: Request) -> str | None:
     """`REFUSED` or None. Raises for a reply that is not whole, which DSPy passes on as an empty or a finished one."""
     if response.finish_reason == "content_filter" or any(part.type == "refusal" for part in response.message.parts):
         return REFUSED
@@ -60,8 +60,8 @@ def verdict_on_reply(response: Response, lm: dspy.BaseLM) -> str | None:
     return None
 
 
-def error_for(verdict: str, model: str) -> Exception:
-    if verdict == TOO_LONG:
+def error_for(reason: str, model: str) -> Exception:
+    if reason == TOO_LONG:
         return errors.ContextWindowExceededError(model=model)
     return RefusedError("The provider refused the prompt.", model=model)
 
@@ -74,6 +74,11 @@ def is_transient(error: BaseException, lm: dspy.BaseLM) -> bool:
     # On the wire this means a garbled reply. From a custom engine it means a bug.
     garbled = type(error) is errors.LMUnexpectedError and _is_remote(lm)
     return garbled or type(error) is errors.LMProviderError or errors.is_retryable_lm_error(error)
+
+
+def stated_wait(error: BaseException) -> float | None:
+    """The seconds that the provider asks us to wait, if it says."""
+    return getattr(error, "retry_after", None)
 
 
 def is_overload(error: BaseException) -> bool:

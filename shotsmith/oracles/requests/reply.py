@@ -1,33 +1,38 @@
-"""What the cache holds for a request."""
+"""What came back for a request, and whether the cache may hold it."""
 
 from typing import Any, NamedTuple
 
 from dspy._vendor.lm15.serde import response_from_dict, response_to_dict
-from dspy.lm15 import Response
+from dspy.lm15 import Request, Response
 
 from shotsmith.oracles.requests.budget import Cost
-from shotsmith.oracles.requests.provider_errors import REFUSED, TOO_LONG
+from shotsmith.oracles.requests.provider_errors import REFUSED
 
 
 class Reply(NamedTuple):
-    """The response or the verdict on its prompt, and what it cost."""
+    """The response if there was one, the reason if it is no answer, and what it cost."""
 
     response: Response | None
-    verdict: str | None
+    unanswerable: str | None
     cost: Cost
+
+    @property
+    def storable(self) -> bool:
+        """Only what the model said is stored. A context limit or a filter may be gone by the next run."""
+        if self.response is None:
+            return False
+        return not self.unanswerable or any(part.type == "refusal" for part in self.response.message.parts)
 
     def dump(self) -> dict[str, Any]:
         # The provider's raw payload stays out: it can hold headers.
         response = self.response and response_to_dict(self.response)
-        return {"response": response, "verdict": self.verdict, "tokens": self.cost.tokens, "usd": self.cost.usd}
+        return {"response": response, "verdict": self.unanswerable, "tokens": self.cost.tokens, "usd": self.cost.usd}
 
     @classmethod
-    def load(cls, record: Any) -> "Reply | None":
-        """None for a record that is missing or damaged, which is then bought again."""
+    def load(cls, record: Any, request: Request | None = None) -> "Reply | None":
+        """None for a record that is missing, damaged or not the model's own, which is then bought again."""
         try:
             cost = Cost(1, int(record["tokens"]), float(record["usd"]))
-            if record["verdict"] in (REFUSED, TOO_LONG):
-                return cls(None, record["verdict"], cost)
-            return cls(response_from_dict(record["response"]), None, cost)
+            return cls(response_from_dict(record["response"]), record["verdict"] and REFUSED, cost)
         except (AttributeError, KeyError, TypeError, ValueError):
             return None

@@ -60,7 +60,7 @@ class Sender:
         throttle = order.endpoint.throttle
 
         def wait(state: Any) -> float:
-            return state.outcome.exception().retry_after or throttle.back_off(state.attempt_number)
+            return provider_errors.stated_wait(state.outcome.exception()) or throttle.back_off(state.attempt_number)
 
         def out_of_patience(state: Any) -> bool:
             error, patience = state.outcome.exception(), self._patience
@@ -68,7 +68,7 @@ class Sender:
                 patience *= _UNREACHED_SHARE
             own = state.seconds_since_start if state.attempt_number >= _HOPELESS_ATTEMPTS else 0.0
             # The coming wait is not added in: "Retry-After: 60" is common, and must fit a patience of 60.
-            return max(own, throttle.seconds_failing(), error.retry_after or 0.0) > patience
+            return max(own, throttle.seconds_failing(), provider_errors.stated_wait(error) or 0.0) > patience
 
         def sleep(seconds: float) -> None:
             self.stopped.wait(min(seconds, max(0.0, self._budget.seconds_left())))
@@ -105,12 +105,12 @@ class Sender:
                 if billed := endpoint.prices.actual(request, response):
                     cost = billed
                 endpoint.bills.record(worst, billed or Cost(calls=1))
-                verdict = provider_errors.verdict_on_reply(response, lm)
+                reason = provider_errors.reason_in_reply(response, lm, request)
             except Exception as error:
-                verdict = provider_errors.verdict_on_prompt(error)
-                if verdict or not provider_errors.may_be_billed(error):
+                response, reason = None, provider_errors.reason_in_error(error)
+                if reason or not provider_errors.may_be_billed(error):
                     cost = Cost(calls=1)
-                if verdict is None:
+                if reason is None:
                     self._note_failure(error, order, sent_at)
                     raise
             finally:
@@ -119,10 +119,10 @@ class Sender:
                     self._settled += cost
                 self._budget.settle(reserved, cost)
             endpoint.throttle.succeeded()
-            return Reply(None if verdict else response, verdict, cost)
+            return Reply(response, reason, cost)
 
     def _note_failure(self, error: Exception, order: Order, sent_at: float) -> None:
-        retry_after = getattr(error, "retry_after", None)
+        retry_after = provider_errors.stated_wait(error)
         order.endpoint.throttle.failed(sent_at, overloaded=provider_errors.is_overload(error), retry_after=retry_after)
         with self._lock:
             self.failed += 1
