@@ -3,6 +3,7 @@
 import math
 import os
 from pathlib import Path
+from typing import Literal
 
 import dspy
 import pytest
@@ -11,6 +12,7 @@ from servers.real import CONTEXT, ONE_LABEL, LlamaServer, Review, review, review
 
 from shotsmith import Budget, PlainAdapter, Race
 from shotsmith.optimizers.arena import Arena
+from shotsmith.programs.probabilities import label_logprobs, logprob_settings
 
 FOLDER = Path(__file__).parents[2] / ".llama"
 EXECUTABLE = Path(os.environ.get("SHOTSMITH_LLAMA_SERVER", FOLDER / "env/bin/llama-server"))
@@ -74,3 +76,22 @@ def test_the_search_gets_label_margins(server, engine, monkeypatch):
     read = [(score, margin) for score, margin in seen if math.isfinite(margin)]
     assert len(read) >= len(seen) / 2 > 0
     assert all((margin > 0) == (score == 1) for score, margin in read)
+
+
+@pytest.mark.parametrize("engine", ["litellm", "lm15"])
+def test_labels_that_share_a_first_token_get_their_own_probabilities(server, engine):
+    labels = ["very good", "very bad", "mixed"]
+    predict = dspy.Predict(Review.with_updated_fields("answer", type_=Literal[tuple(labels)]))
+    demos = [review(row.review, f"very {row.answer}") for row in reviews()[:6]]
+    address = {"api_base": server.url, "api_key": "none", "model_type": "chat"}
+    lm = dspy.LM("openai/smollm2", engine=engine, cache=False, **address, **ONE_LABEL)
+    leads = []
+    for text in ("The hotel was superb.", "The hotel was awful."):
+        with dspy.context(lm=lm, adapter=PlainAdapter()):
+            prediction = predict(review=text, demos=demos, config=logprob_settings(lm))
+        found = label_logprobs(prediction, "answer", labels)
+        assert len(prediction.logprobs[0].top) == 20
+        assert max(found, key=found.get) == prediction.answer
+        assert 0.5 < sum(map(math.exp, found.values())) <= 1.001
+        leads.append(found["very good"] - found["very bad"])
+    assert leads[0] > 0 > leads[1]
