@@ -41,6 +41,7 @@ SOURCES: dict[str, dict[str, str]] = {
         "data/FinancialPhraseBank-v1.0/",
         "Sentences_50Agree.txt",
     ),
+    "clinc150": _github("clinc/oos-eval", "828f8093932c8fe6ca7936c3d2e52903b1c523de", "data/", "data_small.json"),
     "gsm8k": _github(
         "openai/grade-school-math",
         "3101c7d5072418e28b9008a6636bde82a006892c",

@@ -70,6 +70,11 @@ def fpb(folder: Path) -> Splits:
     return split_by((_row({"news": text}, sentiment=label) for text, label in pairs), lambda row: row.news)
 
 
+def clinc150(folder: Path) -> Splits:
+    parts = read_json(folder / "data_small.json")
+    return Splits(*([_row({"request": text}, intent=label) for text, label in parts[key]] for key in ("train", "test")))
+
+
 def gsm8k(folder: Path) -> Splits:
     def row(record: dict[str, Any]) -> dspy.Example:
         working, answer = record["answer"].rsplit("####", 1)

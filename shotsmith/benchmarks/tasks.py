@@ -1,4 +1,4 @@
-"""The twelve benchmark tasks: each one's program, metric and rows."""
+"""The benchmark tasks: each one's program, metric and rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,6 +61,7 @@ TASKS: dict[str, Task] = {
         _classification("subj", programs.Subj, loaders.subj, "Subjectivity data set: Pang and Lee, 2004"),
         _classification("cola", programs.Cola, loaders.cola, "CoLA: Warstadt, Singh and Bowman, 2018"),
         _classification("fpb", programs.Fpb, loaders.fpb, "Financial PhraseBank: Malo et al., 2013 (CC BY-NC-SA 3.0)"),
+        _classification("clinc150", programs.Clinc150, loaders.clinc150, "CLINC150: Larson et al., 2019 (CC BY 3.0)"),
         Task(
             "gsm8k",
             partial(programs.reasoner, programs.Gsm8k),

@@ -66,6 +66,11 @@ FILES = {
         "out_of_domain_dev.tsv": b"y\t0\t*\tRan she the.\n",
     },
     "fpb": {"Sentences_50Agree.txt": b"".join(b"Caf\xe9 sold @ %d .@neutral\r\n" % number for number in range(20))},
+    "clinc150": {
+        "data_small.json": json_lines(
+            {"train": [["wake me at six", "alarm"]], "test": [["cheers", "thank_you"]], "oos_train": [["hm", "oos"]]}
+        )
+    },
     "gsm8k": {
         "train.jsonl": json_lines({"question": "Loss?", "answer": "0-1200=<<0-1200=-1200>>-1200\n#### -1,200"}),
         "test.jsonl": json_lines({"question": "Gain?", "answer": "None.\n#### 0"}),
@@ -93,6 +98,7 @@ FIRST_ROWS = {
     "subj": {"sentence": "so good … part 0 .", "type": "subjective"},
     "cola": {"sentence": '"Go ran she.', "grammar": "unacceptable"},
     "fpb": {"news": "Café sold @ 0 .", "sentiment": "neutral"},
+    "clinc150": {"request": "wake me at six", "intent": "alarm"},
     "gsm8k": {"question": "Loss?", "reasoning": "0-1200=-1200", "answer": "-1200"},
     "aqua": {"options": "A) 1\nB) 2\nC) 3\nD) 4\nE) 5", "reasoning": "1+1=2", "answer": "B"},
     "tabmwp": {"table": "a | 1", "question": "How far? (Unit: miles)", "reasoning": "Read.\nAdd.", "answer": "1/2"},
