@@ -1,11 +1,13 @@
 """Training and test rows that share nothing."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import dspy
+
+from shotsmith.data.repeats import find_repeats
+from shotsmith.programs.content import content_key
 
 TEST_SHARE = 0.2
 
@@ -29,17 +31,10 @@ def split_by(rows: Iterable[dspy.Example], key: Callable[[dspy.Example], str]) -
 
 def without_leaks(splits: Splits, answer_field: str) -> Splits:
     """Keep each training question once, and none that is a test question or has conflicting answers."""
-    copies = defaultdict(list)
-    for row in splits.train:
-        copies[_question(row)].append(row)
-    tested = set(map(_question, splits.test))
-    train = [
-        rows[0]
-        for question, rows in copies.items()
-        if question not in tested and len({row[answer_field] for row in rows}) == 1
-    ]
-    return Splits(train, splits.test)
+    questions, tested = list(map(_question, splits.train)), set(map(_question, splits.test))
+    kept = find_repeats(questions, [row[answer_field] for row in splits.train]).kept
+    return Splits([splits.train[place] for place in kept if questions[place] not in tested], splits.test)
 
 
-def _question(row: dspy.Example) -> tuple[str, ...]:
-    return tuple(" ".join(text.casefold().split()) for text in row.inputs().values())
+def _question(row: dspy.Example) -> str:
+    return content_key(row, row.inputs())

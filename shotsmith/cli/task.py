@@ -145,7 +145,7 @@ def _checked(rows: list[dspy.Example], numbers: list[int], program: dspy.Module,
 
     found: list[str] = []
     try:
-        checked = distinct(read_rows(rows, "file", program, found), found)
+        checked = distinct(read_rows(rows, "file", program, found), program, found)
     except InputError as error:
         raise InputError(renumbered(error)) from None
     notes += map(renumbered, found)

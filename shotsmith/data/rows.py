@@ -10,11 +10,13 @@ from typing import Any
 import dspy
 import numpy as np
 
+from shotsmith.data.answer_types import answer_type
+from shotsmith.data.repeats import find_repeats
 from shotsmith.errors import InputError
-from shotsmith.programs.content import content_key, normalised
-from shotsmith.programs.labels import closed_set, label_text
+from shotsmith.programs.content import content_key
+from shotsmith.programs.labels import allows_none, closed_set
 from shotsmith.programs.self_consistency import SelfConsistency
-from shotsmith.programs.structure import answer_fields
+from shotsmith.programs.structure import answer_fields, modules_of
 
 MOST_ROWS = 1_000_000
 
@@ -33,9 +35,13 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> 
     """Rows from a list of `dspy.Example` or of dicts, a pandas frame or a Hugging Face data set."""
     signature = getattr(_core_predictor(program), "signature", None)
     required, accepted = _parameters(program, signature)
-    answers = [name for predictor in program.predictors() for name in answer_fields(predictor.signature)]
-    options = {name: _spellings(signature.fields[name].annotation) for name in answers} if signature else {}
-    whole = {name for p in program.predictors() for name, f in p.signature.fields.items() if f.annotation is int}
+    # A module of the user's own may turn its predictors' outputs into something else, so their types do not bind it.
+    declared_by = program.signature if type(program) is dspy.ReAct else signature
+    types = _answer_types([declared_by] if declared_by else [])
+    answers = _answer_types(predictor.signature for predictor in program.predictors()) | types
+    optional = {name for name, annotation in answers.items() if allows_none(annotation)}
+    fields = [each for predictor in program.predictors() for each in predictor.signature.fields.items()]
+    whole = {name for name, field in fields if field.annotation in (int, int | None)}
     rows, blank = [], []
     for index, record in enumerate(_records(data, title, program)):
         name = f"{title}[{index}]"
@@ -45,12 +51,12 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> 
         declared = getattr(record, "_input_keys", None)
         inputs = {key: value for key, value in values.items() if key in (declared or accepted)}
         _check_fit(name, values, inputs, required, signature)
-        if _all_missing(inputs, inputs) or _all_missing(values, answers):
+        if _all_missing(inputs, inputs) or (_all_missing(values, answers) and optional.isdisjoint(values)):
             blank.append(name)
             continue
-        for field, known in options.items():
-            if known and values.get(field) is not None:
-                values[field] = _as_option(name, field, values[field], known)
+        for field, annotation in types.items():
+            if values.get(field) is not None:
+                values[field] = _checked(name, field, values[field], annotation)
         rows.append(Row(dspy.Example(values).with_inputs(*inputs), inputs, name, content_key(inputs, inputs)))
     if not rows:
         problem = "has no row with an input and an answer" if blank else "is empty"
@@ -60,20 +66,22 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> 
     return rows
 
 
-def distinct(rows: Sequence[Row], notes: list[str]) -> list[Row]:
-    """The first row that asks each question."""
-    first: dict[str, Row] = {}
-    repeats: list[str] = []
-    conflicts: list[str] = []
-    for row in rows:
-        if (earlier := first.setdefault(row.key, row)) is not row:
-            same = normalised(dict(earlier.example.labels())) == normalised(dict(row.example.labels()))
-            (repeats if same else conflicts).append(f"{row.name} (as {earlier.name})")
+def distinct(rows: Sequence[Row], program: dspy.Module, notes: list[str]) -> list[Row]:
+    """One row for each question, by the rule of `find_repeats`."""
+    outputs = _answer_types(
+        each.signature for each in modules_of(program) if isinstance(each, dspy.Predict | dspy.ReAct)
+    )
+    answers = [{name: row.example[name] for name in outputs if name in row.example} for row in rows]
+    kept, repeats, conflicts = find_repeats([row.key for row in rows], answers)
     if repeats:
-        notes.append(f"Left out as repeats: {listed(repeats)}.")
+        names = [f"{rows[place].name} (as {rows[first].name})" for place, first in repeats.items()]
+        notes.append(f"Left out as repeats: {listed(names)}.")
     if conflicts:
-        notes.append(f"Left out for repeating a question with other values: {listed(conflicts)}.")
-    return list(first.values())
+        groups = listed([f"({listed([rows[place].name for place in places])})" for places in conflicts])
+        if not kept:
+            raise InputError(f"Every row asks the same question, with conflicting answers: {groups}. Check the inputs.")
+        notes.append(f"Left out for giving the same question conflicting answers: {groups}.")
+    return [rows[place] for place in kept]
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
@@ -152,20 +160,15 @@ def _check_fit(name: str, values: dict[str, Any], inputs: dict[str, Any], requir
         )
 
 
-def _spellings(annotation: Any) -> dict[str, Any]:
-    """A closed set's values by their text, also in lower case where that is not ambiguous."""
-    values = closed_set(annotation) or []
-    return {normalised(label_text(v)): v for v in values} | {label_text(v): v for v in values}
+def _answer_types(signatures: Iterable[type[dspy.Signature]]) -> dict[str, Any]:
+    return {name: each.fields[name].annotation for each in signatures for name in answer_fields(each)}
 
 
-def _as_option(name: str, field: str, value: Any, known: Mapping[str, Any]) -> Any:
-    for text in (label_text(value), normalised(label_text(value))):
-        if text in known:
-            return known[text]
-    if value in known.values():  # 1.0 for 1, or 1 for True
-        return next(option for option in known.values() if option == value)
-    options = list(dict.fromkeys(map(label_text, known.values())))
-    raise InputError(f"{name} has {field}={value!r}, and the signature allows only {options}. Mend one or the other.")
+def _checked(name: str, field: str, value: Any, annotation: Any) -> Any:
+    try:
+        return answer_type(annotation).checked(value)
+    except ValueError as error:
+        raise InputError(f"{name} has {field}={value!r:.200}, and {error}. Mend one or the other.") from None
 
 
 def _plain(value: Any, *, whole: bool) -> Any:

@@ -106,7 +106,7 @@ class TuningJob:
         require_extra()
         self._feeder(lm, 1).access.models_of(self.program)
         self._notes: list[str] = []
-        rows = distinct(read_rows(self.trainset, "trainset", self.program, self._notes), self._notes)
+        rows = distinct(read_rows(self.trainset, "trainset", self.program, self._notes), self.program, self._notes)
         tested = (
             set() if self.testset is None else {r.key for r in read_rows(self.testset, "testset", self.program, [])}
         )

@@ -1,16 +1,23 @@
 """Candidate demos: rows as they stand, or the traces of a teacher's correct runs on them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import dspy
+
+from shotsmith.data.answer_types import answer_type
 from shotsmith.data.rows import Row
 from shotsmith.optimizers.job import Job
 from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.evaluator import Evaluator
-from shotsmith.programs.content import demo_tokens
+from shotsmith.programs.content import content_key, demo_tokens
+from shotsmith.programs.demos import restored
+from shotsmith.programs.labels import allows_none
+from shotsmith.programs.structure import answer_fields
 
 ATTEMPTS_PER_TRACE = 3
 """Bootstrapping gives up after trying this many rows for each one wanted."""
@@ -31,7 +38,7 @@ class Candidate:
     def from_row(cls, row: Row, job: Job) -> "Candidate":
         demos, complete = {}, True
         for name, signature in job.signatures.items():
-            demo = {key: row.example[key] for key in signature.fields if row.example.get(key) is not None}
+            demo = _demo(_showable(row.example, signature), signature)
             needed = [key for key, field in signature.fields.items() if field.is_required() and key not in row.inputs]
             complete &= all(key in demo for key in needed)
             if demo.keys() & signature.input_fields and demo.keys() & signature.output_fields:
@@ -93,13 +100,41 @@ class Teacher:
         self._tried.add(row.key)
         if not self._job.passes(outcome):
             return
-        # Where a predictor ran several times, its last call is the one that led to the answer.
-        for taught_by, (_, inputs, outputs) in dict(outcome.steps).items():
-            name = self._job.pupils.get(taught_by, taught_by)
-            signature = self._job.signatures.get(name)
-            if signature and not candidate.demos.get(name, {}).keys() >= signature.fields.keys():
-                values = {**inputs, **outputs}
-                candidate.demos[name] = {key: values[key] for key in signature.fields if values.get(key) is not None}
+        calls: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for taught_by, (_, inputs, outputs) in outcome.steps:
+            calls[self._job.pupils.get(taught_by, taught_by)].append({**inputs, **outputs})
+        for name, signature in self._job.signatures.items():
+            if calls[name] and not candidate.demos.get(name, {}).keys() >= signature.fields.keys():
+                *earlier, last = _sound(calls[name], signature, outcome.prediction)
+                # Rows take turns, so that the candidates show every step. Most show an agent using a tool.
+                turns = [*earlier, *earlier, last]
+                candidate.demos[name] = _demo(turns[self._succeeded % len(turns)], signature)
         candidate.complete = True
         vars(candidate).pop("tokens", None)
         self._succeeded += 1
+
+
+def _demo(values: Any, signature: type[dspy.Signature]) -> dict[str, Any]:
+    """The signature's fields among these values. None is kept only as an answer that the signature allows."""
+    optional = {name for name, field in signature.output_fields.items() if allows_none(field.annotation)}
+    present = (name for name in signature.fields if name in values and (name in optional or values[name] is not None))
+    return restored({name: values[name] for name in present}, signature)
+
+
+def _showable(example: dspy.Example, signature: type[dspy.Signature]) -> dict[str, Any]:
+    """A row's values, less any output that this predictor could not have given."""
+    values = dict(example.items())
+    for name in values.keys() & answer_fields(signature):
+        kind = answer_type(signature.fields[name].annotation)
+        values[name] = kind.shown(values[name])
+        if not kind.fits(values[name]):
+            del values[name]
+    return values
+
+
+def _sound(calls: list[dict[str, Any]], signature: type[dspy.Signature], prediction: Any) -> list[dict[str, Any]]:
+    """One predictor's calls in a correct run, less the drafts: those asked again, or whose answer was replaced."""
+    final = prediction if isinstance(prediction, dspy.Example) else {}
+    answers = [name for name in answer_fields(signature) if name in final]
+    last_asked = {content_key(call, signature.input_fields): call for call in calls}.values()
+    return [call for call in last_asked if content_key(call, answers) == content_key(final, answers)] or calls[-1:]

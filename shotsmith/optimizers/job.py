@@ -1,6 +1,5 @@
 """One compile's inputs, checked and split. Nothing here calls a model."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,19 +8,16 @@ from typing import Any
 import dspy
 import numpy as np
 
+from shotsmith.data.labels import Labels
 from shotsmith.data.rows import Row, distinct, read_rows
 from shotsmith.errors import InputError
 from shotsmith.optimizers.settings import Settings
 from shotsmith.oracles.checks import Outcome
 from shotsmith.oracles.estimate import rehearse
 from shotsmith.oracles.evaluator import Access
-from shotsmith.programs.content import normalised
-from shotsmith.programs.labels import closed_set, label_text
 from shotsmith.programs.probabilities import label_logprobs
 from shotsmith.programs.retrieval import set_retriever
-from shotsmith.programs.structure import answer_fields, clone, counterparts
-
-_MOST_LABELS = 500
+from shotsmith.programs.structure import answer_fields, clone, counterparts, unlisted_predictors
 
 
 @dataclass
@@ -48,6 +44,8 @@ class Job:
         for predictor in chosen.values():
             set_retriever(predictor, None)
         job = cls(student, {name: predictor.signature for name, predictor in chosen.items()}, settings, teacher)
+        if settings.predictors is None:
+            job.notes += unlisted_predictors(student)
         if teacher is not None:
             settings.access.models_of(teacher)
             job._match_teacher(teacher)
@@ -73,7 +71,7 @@ class Job:
         return not outcome.unanswerable and outcome.score >= self.settings.metric_threshold
 
     def read(self, data: Any, title: str) -> list[Row]:
-        rows = distinct(read_rows(data, title, self.student, self.notes), self.notes)
+        rows = distinct(read_rows(data, title, self.student, self.notes), self.student, self.notes)
         check_metric_can_read(rows, self.student, self.settings.metric, self.settings.access)
         return rows
 
@@ -104,37 +102,19 @@ class Job:
             )
 
     @cached_property
+    def label_set(self) -> Labels:
+        return Labels.of(self.student, [row.example for row in self.pool + self.items])
+
+    @property
     def label_field(self) -> str | None:
-        """The output whose values form a closed set, by its type or because they repeat."""
-        rows = self.pool + self.items
-        for predictor in reversed(self.student.predictors()):
-            for name in answer_fields(predictor.signature):
-                annotation = predictor.signature.fields[name].annotation
-                if all(name in row.example for row in rows[:50]) and (closed_set(annotation) or annotation is str):
-                    counts = Counter(normalised(row.example.get(name)) for row in rows[:5000])
-                    repeat = len(counts) <= min(_MOST_LABELS, counts.total() * 0.6)
-                    words = not all(text.lstrip("-").replace(",", "").replace(".", "").isdigit() for text in counts)
-                    if closed_set(annotation) or (repeat and (words or len(counts) <= 10)):
-                        return name
-        return None
+        return self.label_set.field
 
-    @cached_property
+    @property
     def labels(self) -> dict[str, str]:
-        """Each label as the user spells it, by its normalised text. A label's id is its place here."""
-        name = self.label_field
-        values = (row.example.get(name) for row in self.pool + self.items) if name else ()
-        spellings = dict.fromkeys(label_text(value) for value in values if value is not None)
-        return dict(sorted((normalised(text), text) for text in spellings))
-
-    @cached_property
-    def _label_ids(self) -> dict[str, int]:
-        return {text: index for index, text in enumerate(self.labels)}
+        return self.label_set.spellings
 
     def label_id(self, values: Any) -> int:
-        """The id of the label in a row, a demo or a prediction, or -1."""
-        if self.label_field is None or not isinstance(values, dspy.Example | dict):
-            return -1
-        return self._label_ids.get(normalised(label_text(values.get(self.label_field))), -1)
+        return self.label_set.id_of(values)
 
     def label_logprobs(self, prediction: Any) -> dict[str, float] | None:
         """Each label's log-probability, in the order of their ids, where the prediction carries them."""
@@ -147,13 +127,14 @@ def chosen_predictors(program: dspy.Module, wanted: Sequence[str] | None) -> dic
     """The predictors that get demos. A module's name stands for those inside it: "classify", "classify.predict"."""
     named = dict(program.named_predictors())
     if not named:
-        raise InputError("Every predictor is inside a part marked as compiled. Set its _compiled to False.")
+        raise InputError(" ".join(["No predictor can be given demos.", *unlisted_predictors(program)]))
     if wanted is None:
         return named
     names = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
     matches = [{each for each in named if each == name or each.startswith(f"{name}.")} for name in names]
     if not matches or not all(matches):
-        raise InputError(f"predictors={names} names no predictor or an unknown one. Choose from {list(named)}.")
+        problem = f"predictors={names} names no predictor or an unknown one. Choose from {list(named)}."
+        raise InputError(" ".join([problem, *unlisted_predictors(program)]))
     return {name: predictor for name, predictor in named.items() if any(name in found for found in matches)}
 
 

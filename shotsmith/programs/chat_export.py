@@ -9,6 +9,7 @@ from dspy.adapters.base import prompt_to_openai_messages
 
 from shotsmith.errors import InputError
 from shotsmith.programs.adapter_wrapper import current_adapter
+from shotsmith.programs.labels import allows_none
 from shotsmith.programs.plain_adapter import PlainAdapter
 from shotsmith.programs.structure import answer_fields
 from shotsmith.storage import PathLike, write_text
@@ -62,5 +63,5 @@ def _values(signature: type[dspy.Signature], row: Any) -> dict[str, Any] | None:
     defaults = {name: f.get_default(call_default_factory=True) for name, f in fields.items() if not f.is_required()}
     values = defaults | {name: value for name, value in row.items() if name in fields}
     answers = answer_fields(signature)
-    answered = any(row.get(name) is not None for name in answers)
+    answered = any(row[name] is not None or allows_none(fields[name].annotation) for name in answers if name in row)
     return values if answered and values.keys() >= {*signature.input_fields, *answers} else None

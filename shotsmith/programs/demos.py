@@ -1,14 +1,44 @@
-"""A demo as stored."""
+"""A demo as it is stored, and as a predictor holds it."""
 
+import functools
 from typing import Annotated, Any
 
+import dspy
 import pydantic
-from dspy.adapters.utils import serialize_for_json
+from dspy.predict.predict import serialize_object
+from dspy.utils.json_utils import dumps
+
+from shotsmith.programs.content import json_form, sets_in
 
 
 def stored(demo: Any) -> dict[str, Any]:
-    """The JSON form that DSPy's adapters render, so that a loaded demo gives the same prompt as the original."""
-    return {name: serialize_for_json(value) for name, value in demo.items()}
+    return {name: json_form(value) for name, value in demo.items()}
+
+
+def restored(demo: Any, signature: type[dspy.Signature]) -> dict[str, Any]:
+    """The demo as a predictor holds it, whether it comes from a row, a trace or a file.
+
+    It depends on the stored form alone, so a demo gives the same prompt before and after saving, under any adapter.
+    """
+    fields = signature.fields
+    return {name: _typed(form, signature, name) if name in fields else form for name, form in stored(demo).items()}
+
+
+def _typed(form: Any, signature: Any, name: str) -> Any:
+    """The value in its field's type, if DSPy would write that just as it writes the form. Otherwise the form."""
+    if signature.fields[name].annotation is str:
+        return form
+    try:
+        value = _type_adapter(signature, name).validate_python(form, by_name=True)
+        same = dumps(serialize_object(value)) == dumps(json_form(value)) == dumps(form)
+    except (ValueError, TypeError):
+        return form
+    return value if same and next(sets_in(value, form), None) is None else form
+
+
+@functools.lru_cache(maxsize=256)
+def _type_adapter(signature: Any, name: str) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(signature.fields[name].annotation)
 
 
 Demo = Annotated[dict[str, Any], pydantic.PlainSerializer(stored, when_used="json")]

@@ -9,7 +9,7 @@ import pydantic
 from shotsmith.errors import InputError
 from shotsmith.models.encoder import Embedder
 from shotsmith.programs.adapter_wrapper import current_adapter
-from shotsmith.programs.demos import Demo
+from shotsmith.programs.demos import Demo, restored
 from shotsmith.programs.retrieval import STATE_KEY, Retrieval, Retriever, retrieval_of, set_retriever
 from shotsmith.programs.structure import counterparts, with_demos
 from shotsmith.storage import PathLike, content_of, read_json, write_document
@@ -66,7 +66,7 @@ class ExemplarSet(pydantic.BaseModel, frozen=True):
         return applied
 
     def renamed_for(self, program: dspy.Module) -> "ExemplarSet":
-        """This set under the program's predictor names, once it is sure to fit. Wrapping a program renames them."""
+        """This set under the program's predictor names and in its types, once it is sure to fit."""
         if not isinstance(program, dspy.Module):
             raise InputError(f"{program!r} is not a DSPy module. Give an instance of the program that the set is for.")
         predictors, names = dict(program.named_predictors()), counterparts(list(self.demos), program)
@@ -94,7 +94,17 @@ class ExemplarSet(pydantic.BaseModel, frozen=True):
                         f"A demo for {name!r} has the fields {list(demo)}, and the signature is "
                         f"{signature.signature!r}. Apply the set to the program that it was made for."
                     )
-        return fitted
+        return fitted._restored({name: predictor.signature for name, predictor in predictors.items()})
+
+    def _restored(self, signatures: dict[str, type[dspy.Signature]]) -> "ExemplarSet":
+        def typed(name: str, demos: list[Demo]) -> list[Demo]:
+            return [restored(demo, signatures[name]) for demo in demos] if name in signatures else demos
+
+        best, *runners_up = (
+            {name: typed(name, demos) for name, demos in each.items()} for each in (self.demos, *self.runners_up)
+        )
+        retrieval = {name: s.model_copy(update={"pool": typed(name, s.pool)}) for name, s in self.retrieval.items()}
+        return self.model_copy(update={"demos": best, "runners_up": runners_up, "retrieval": retrieval})
 
     def save(self, path: PathLike) -> None:
         write_document(path, _KIND, _VERSION, self.model_dump(mode="json"))

@@ -15,9 +15,9 @@ from pydantic.fields import FieldInfo
 
 from shotsmith.models.form import FORM_KEY, Blank, Form
 from shotsmith.models.local import LocalLM
-from shotsmith.programs.labels import closed_set, label_text
+from shotsmith.programs.labels import NULL, allows_none, closed_set, label_text
 
-_TEXT_TYPES = (str, dspy.Reasoning, str | None)
+_TEXT_TYPES = (str, dspy.Reasoning)
 _NUMBER_TYPES = (int, float)
 _DECORATION = " \t*_`\"'"
 _MOST_STOPS = 4  # OpenAI's limit
@@ -101,10 +101,14 @@ def _options(field: FieldInfo) -> list[str]:
 
 def _lines(fields: Mapping[str, FieldInfo], row: Any) -> list[str]:
     return [
-        f"{_prefix(field)} {str(format_field_value(field, row[name])).strip()}".rstrip()
+        f"{_prefix(field)} {NULL if row[name] is None else str(format_field_value(field, row[name])).strip()}".rstrip()
         for name, field in fields.items()
-        if row.get(name) is not None
+        if name in row and (row[name] is not None or _may_answer_none(field))
     ]
+
+
+def _may_answer_none(field: FieldInfo) -> bool:
+    return _extra(field)["__dspy_field_type"] == "output" and allows_none(field.annotation)
 
 
 def _header(signature: type[dspy.Signature]) -> str:
@@ -120,6 +124,8 @@ def _header(signature: type[dspy.Signature]) -> str:
             lines.append(f"{_title(field)} is one of: {', '.join(options)}.")
         elif field.annotation in _NUMBER_TYPES:
             lines.append(f"{_title(field)} is a number.")
+        elif field.annotation == str | None:
+            lines.append(f"{_title(field)} is {NULL} if there is none.")
         elif field.annotation not in _TEXT_TYPES:
             schema = json.dumps(pydantic.TypeAdapter(field.annotation).json_schema(), ensure_ascii=False)
             lines.append(f"{_title(field)} follows this JSON schema: {schema}")
@@ -176,7 +182,10 @@ def _is_echo(signature: type[dspy.Signature], before: str) -> bool:
 def _read(text: str, annotation: Any) -> Any:
     if annotation is dspy.Reasoning:
         return dspy.Reasoning(content=text)
-    if values := closed_set(annotation):
+    values = closed_set(annotation)
+    if allows_none(annotation) and _bare(text.partition("\n")[0]).casefold() == NULL and text not in (values or ()):
+        return None
+    if values:
         return _match_label(text, values)
     if annotation in _NUMBER_TYPES:
         number = _bare(text.partition("\n")[0])

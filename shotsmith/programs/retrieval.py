@@ -15,7 +15,7 @@ import pydantic
 from shotsmith.errors import InputError
 from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder, encode, encode_cached
 from shotsmith.programs.content import content_key, demo_tokens, text_of
-from shotsmith.programs.demos import Demo
+from shotsmith.programs.demos import Demo, restored
 from shotsmith.storage import PathLike
 
 Method = Literal["similar", "diverse", "random", "entropy", "inter_prompt"]
@@ -136,7 +136,9 @@ class RetrievingPredict(dspy.Predict):
         super().load_state({key: value for key, value in state.items() if key != STATE_KEY}, **options)
         retriever = None
         if saved := state.get(STATE_KEY):
-            retriever = Retriever(Retrieval(**saved | {"embedder": saved["embedder"] or self.retriever.spec.embedder}))
+            embedder = saved["embedder"] or self.retriever.spec.embedder
+            pool = [restored(demo, self.signature) for demo in saved["pool"]]
+            retriever = Retriever(Retrieval(**saved | {"embedder": embedder, "pool": pool}))
         set_retriever(self, retriever)
         return self
 

@@ -3,37 +3,95 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from types import MethodType, ModuleType, NoneType
 from typing import Any
 
 import dspy
 
 DemosByPredictor = Mapping[str, Sequence[Any]]
 
+_PLAIN = {str, int, float, bool, NoneType}
+_CONTAINERS = (list, tuple, dict, set)
+# A method or a tool may be bound to one of the program's modules, and must then be bound to its copy.
+_STRUCTURE = (*_CONTAINERS, dspy.Module, dspy.Example, dspy.Tool, MethodType, partial)
+
 
 def modules_of(program: dspy.Module) -> list[dspy.Module]:
     """The program and every module in it. DSPy's own walk also reads each one's history, of up to 10,000 calls."""
-    queue, seen = [program], {id(program)}
-    for each in queue:
-        if isinstance(each, dspy.Module):
-            parts = [value for name, value in vars(each).items() if name != "history"]
-        else:
-            parts = list(each.values() if isinstance(each, dict) else each)
-        for part in parts:
-            if isinstance(part, dspy.Module | list | tuple | dict) and id(part) not in seen:
-                seen.add(id(part))
-                queue.append(part)
-    return [each for each in queue if isinstance(each, dspy.Module)]
+    return [part for _, part in _walk(program)[0] if isinstance(part, dspy.Module)]
 
 
 def clone(program: dspy.Module) -> dspy.Module:
-    """A copy whose modules are new, but which shares LMs, indexes, clients and other heavy attributes."""
-    shared: dict[int, Any] = {}
-    for module in modules_of(program):
-        for value in vars(module).values():
-            if not isinstance(value, dspy.Module | list | tuple | dict | set) and not hasattr(value, "__self__"):
-                shared[id(value)] = value
-    return copy.deepcopy(program, shared)
+    """A copy whose modules and containers are new, but which shares LMs, indexes, clients and locks, at any depth."""
+    return copy.deepcopy(program, _walk(program)[1])
+
+
+def unlisted_predictors(program: dspy.Module) -> list[str]:
+    """A sentence or two on the predictors that DSPy's `named_predictors()` leaves out, with the cause and remedy."""
+    parts, listed = _walk(program)[0], set(map(id, program.predictors()))
+    paths = [path for path, part in parts if isinstance(part, dspy.Predict) and id(part) not in listed]
+    frozen = tuple(
+        f"{path}." for path, part in parts[1:] if isinstance(part, dspy.Module) and vars(part).get("_compiled")
+    )
+    causes = {
+        "it is inside a part marked as compiled. Set that part's _compiled to False": [
+            path for path in paths if path.startswith(frozen)
+        ],
+        "it is nested where DSPy does not look. Make it an attribute, or an item of a flat list or dict": [
+            path for path in paths if not path.startswith(frozen)
+        ],
+    }
+    return [
+        f"No demos for {', '.join(path.removeprefix('.') for path in own)}: {cause}."
+        for cause, own in causes.items()
+        if own
+    ]
+
+
+def _walk(program: dspy.Module) -> tuple[list[tuple[str, Any]], dict[int, Any]]:
+    """The modules and whatever may lead to one, with their paths, and all else that they hold, by its id."""
+    structure: list[tuple[str, Any]] = [("", program)]
+    seen, leaves = {id(program)}, {}
+    for path, holder in structure:
+        for step, key, part in _parts(holder):
+            if type(part) in _PLAIN or id(part) in seen:
+                continue
+            seen.add(id(part))
+            if isinstance(part, _STRUCTURE) or _holds_a_new_module(part, seen):
+                structure.append((path + step.format(key), part))
+            else:
+                leaves[id(part)] = part
+    return structure, leaves
+
+
+def _parts(holder: Any) -> Iterator[tuple[str, Any, Any]]:
+    """What an object holds: how each step is written, its name or index, and the part."""
+    if isinstance(holder, MethodType):
+        yield ".{}", "__self__", holder.__self__
+        return
+    if isinstance(holder, partial):
+        yield from ((".{}", name, getattr(holder, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(holder, dict):
+        yield from (("[{!r}]", key, part) for key, value in holder.items() for part in (value, key))
+    elif isinstance(holder, _CONTAINERS):
+        yield from (("[{}]", index, item) for index, item in enumerate(holder))
+    for name, value in _attributes(holder).items():
+        if not (name == "history" and isinstance(holder, dspy.Module)):
+            yield ".{}", name, value
+
+
+def _holds_a_new_module(holder: Any, seen: set[int]) -> bool:
+    """For an object of the user's own. Only the start of each container is read, since it may be a large index."""
+    values = list(_attributes(holder).values())
+    values += [part for each in values if isinstance(each, _CONTAINERS) for *_, part in islice(_parts(each), 10)]
+    return any(isinstance(value, dspy.Module) and id(value) not in seen for value in values)
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    return {} if isinstance(holder, type | ModuleType) else getattr(holder, "__dict__", {})
 
 
 def with_demos(program: dspy.Module, demos: DemosByPredictor) -> dspy.Module:

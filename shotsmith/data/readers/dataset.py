@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shotsmith.data.closed_sets import is_closed_set
 from shotsmith.data.readers.formats import naming, read_table
-from shotsmith.data.readers.labels import commonest_spellings, is_closed_set
 from shotsmith.data.readers.names import field_name
 from shotsmith.data.readers.table import Table
-from shotsmith.data.readers.values import as_text, folded
+from shotsmith.data.readers.values import as_text, commonest_spellings, folded
 from shotsmith.data.readers.wording import listed, rows_named, shown
+from shotsmith.data.repeats import find_repeats
 from shotsmith.errors import InputError
+from shotsmith.programs.content import content_key
 
 _MAX_COLUMNS_LISTED = 50
 
@@ -31,7 +33,7 @@ class Dataset:
 
 class _Example(NamedTuple):
     number: int
-    question: tuple[str, ...]  # the inputs, in a form that can be compared
+    question: str  # the inputs, in a form that can be compared
     row: dict[str, Any]
 
 
@@ -100,13 +102,12 @@ def _complete_examples(table: Table, inputs: list[str], output: str, notes: list
     columns = [*inputs, output]
     for number, cells in zip(table.numbers, table.rows, strict=True):
         row = {column: _field_value(cells[column], number, column) for column in columns}
-        question = tuple([_comparable(row[column]) for column in inputs])
         if row[output] == "":
             no_answer.append(number)
-        elif not any(question):
+        elif all(row[column] == "" for column in inputs):
             no_input.append(number)
         else:
-            examples.append(_Example(number, question, row))
+            examples.append(_Example(number, content_key(row, inputs), row))
     _note_rows(notes, "Left out for having no answer", no_answer)
     _note_rows(notes, "Left out for having no input", no_input)
     return examples
@@ -122,10 +123,6 @@ def _field_value(value: Any, number: int, column: str) -> Any:
             f"row {number} has binary data in {column}. Choose columns of text with --input and --output."
         ) from None
     return value if isinstance(value, list | dict) else as_text(value)
-
-
-def _comparable(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
 def _merge_labels(examples: list[_Example], output: str, notes: list[str]) -> bool:
@@ -147,23 +144,12 @@ def _merge_labels(examples: list[_Example], output: str, notes: list[str]) -> bo
 
 
 def _distinct_rows(examples: list[_Example], output: str, notes: list[str]) -> list[dict[str, Any]]:
-    first: dict[tuple[str, ...], _Example] = {}
-    disputed = set()
-    for example in examples:
-        if first.setdefault(example.question, example).row[output] != example.row[output]:
-            disputed.add(example.question)
-    repeats = []
-    conflicts: dict[tuple[str, ...], list[int]] = {}
-    for example in examples:
-        if example.question in disputed:
-            conflicts.setdefault(example.question, []).append(example.number)
-        elif first[example.question] is not example:
-            repeats.append(example.number)
-    _note_rows(notes, "Left out for repeating an earlier row", repeats)
-    if conflicts:
-        groups = [f"({rows_named(numbers)})" for numbers in conflicts.values()]
+    found = find_repeats([each.question for each in examples], [each.row[output] for each in examples])
+    _note_rows(notes, "Left out for repeating an earlier row", [examples[place].number for place in found.repeats])
+    if found.conflicts:
+        groups = [f"({rows_named([examples[place].number for place in places])})" for places in found.conflicts]
         notes.append(f"Left out for giving the same input conflicting answers: {listed(groups)}.")
-    return [example.row for question, example in first.items() if question not in disputed]
+    return [examples[place].row for place in found.kept]
 
 
 def _note_rows(notes: list[str], what: str, numbers: list[int]) -> None:

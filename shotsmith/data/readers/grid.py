@@ -4,10 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from shotsmith.data.closed_sets import MAX_LABELS, is_number
 from shotsmith.data.readers import limits
-from shotsmith.data.readers.labels import MAX_LABELS
 from shotsmith.data.readers.table import Row, Table, build_table, is_named
-from shotsmith.data.readers.values import is_number
 from shotsmith.data.readers.wording import rows_named, shown
 from shotsmith.errors import InputError
 

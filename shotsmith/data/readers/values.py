@@ -2,11 +2,10 @@
 
 import datetime
 import math
-import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
-
-_NUMBER = re.compile(r"[-+\u2212]?[$€£]?[.,]?\d[\d.,/]*(e[-+]?\d+)?%?", re.IGNORECASE)
 
 
 def unix_lines(text: str) -> str:
@@ -19,8 +18,11 @@ def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").casefold().split())
 
 
-def is_number(text: str) -> bool:
-    return _NUMBER.fullmatch(text) is not None
+def commonest_spellings(answers: Iterable[str]) -> dict[str, str]:
+    """Each spelling, mapped to the commonest that differs from it only in letter case, spacing or a full stop."""
+    commonest: dict[str, str] = {}
+    ranked = Counter(answers).most_common()
+    return {text: commonest.setdefault(folded(text).removesuffix("."), text) for text, _ in ranked}
 
 
 def as_text(value: Any) -> str:

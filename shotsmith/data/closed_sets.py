@@ -1,14 +1,12 @@
-"""Telling a closed set of labels from free text and from computed numbers."""
+"""The one rule that tells a closed set of labels from free text and from computed numbers."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
-
-from shotsmith.data.readers.values import folded, is_number
 
 MAX_LABELS = 500
 _MAX_LABEL_CHARACTERS = 80
 _MAX_SCALE_POINTS = 11  # a rating from 0 to 10
+_NUMBER = re.compile(r"[-+\u2212]?[$€£]?[.,]?\d[\d.,/]*(e[-+]?\d+)?%?", re.IGNORECASE)
 _CLASS_COLUMN = re.compile(r"label|class|category|intent|code")
 _PADDED_CODE = re.compile(r"0\d+")
 
@@ -27,8 +25,5 @@ def is_closed_set(counts: Counter[str], column: str) -> bool:
     return is_scale or bool(_CLASS_COLUMN.search(column)) or any(map(_PADDED_CODE.fullmatch, counts))
 
 
-def commonest_spellings(answers: Iterable[str]) -> dict[str, str]:
-    """Each spelling, mapped to the commonest that differs from it only in letter case, spacing or a full stop."""
-    commonest: dict[str, str] = {}
-    ranked = Counter(answers).most_common()
-    return {text: commonest.setdefault(folded(text).removesuffix("."), text) for text, _ in ranked}
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
