@@ -10,13 +10,15 @@ import torch
 from transformers import AttentionInterface
 
 from shotsmith.errors import ModelError
-from shotsmith.models.attention import KEY_TILE, KeyValueStore, PackedAttention, Span
+from shotsmith.models.attention import KeyValueStore, PackedAttention, Span
 from shotsmith.models.hardware import tune
 from shotsmith.models.prefix_cache import Claim, PrefixCache
 
 # Enough rows for matrix products at full speed, and few enough for activations to stay in the CPU's cache.
 STEP_TOKENS = 512
+_FEW_TOKENS = 32  # An item of no more is not worth a tile.
 _MOST_CACHE_BYTES = 4 * 2**30
+_MARK = 2**32  # beyond any token's id
 _ATTENTION = "shotsmith"
 _attend: ContextVar[Any] = ContextVar("attend")
 
@@ -32,13 +34,15 @@ AttentionInterface.register(_ATTENTION, _attention)
 class Query:
     """Asks what follows `tokens`, and what follows each of `branches` after them.
 
-    A branch comes after its own prefixes. The answer is one row of log-probabilities, and one more for each branch.
+    A branch comes after its own prefixes. The answer is one row of logits, and one more for each branch.
     The first `preamble` tokens are those that many requests begin with, and are attended to for all of them at once.
+    Those after the first `prompt`, if it is given, were written by the model.
     """
 
     tokens: list[int]
     branches: Sequence[tuple[int, ...]] = ()
     preamble: int = 0
+    prompt: int | None = None
 
 
 class Network:
@@ -51,7 +55,7 @@ class Network:
         self.end_tokens = set(ends if isinstance(ends, list) else [ends]) - {None}
         self.device = model.device
         keys = self._probe()
-        token_bytes = 2 * sum(key.nbytes for key in keys)
+        token_bytes = 2 * sum(key.numel() * KeyValueStore.dtype_for(key).itemsize for key in keys)
         cache_bytes = min(model.get_memory_footprint(), _MOST_CACHE_BYTES)
         self.cache = PrefixCache(max(cache_bytes // token_bytes, context_length + STEP_TOKENS))
         self._store = KeyValueStore(len(keys), self.cache.capacity, keys[0])
@@ -62,25 +66,23 @@ class Network:
         """Work on the first queries, as many as fill one pass, and return the finished ones' answers by index."""
         self.cache.begin_step()
         tokens: list[int] = []
-        admitted: list[tuple[Claim, int, int, Sequence[tuple[int, ...]]]] = []
+        spans: list[Span] = []
         wanted: dict[int, range] = {}
         for index, query in enumerate(queries):
             if len(tokens) >= STEP_TOKENS:
                 break
-            preamble = query.preamble if KEY_TILE <= query.preamble < len(query.tokens) else 0
-            claim = self.cache.claim(_marked(query.tokens, preamble), len(query.branches), STEP_TOKENS)
+            preamble, tiled = _bounds(query)
+            claim = self.cache.claim(_marked(query.tokens, preamble, tiled), len(query.branches), STEP_TOKENS)
             if claim is None:
                 break
-            length = len(claim.nodes)
+            length = len(claim.slots)
             finishes = length == len(query.tokens)
             branches = query.branches if finishes else ()
             start = min(claim.filled, length - 1)  # Logits are not cached, so the last token is always run.
-            admitted.append((claim, start, preamble, branches))
+            spans.append(_span(claim, start, preamble, tiled, branches))
             tokens += [*query.tokens[start:length], *(branch[-1] for branch in branches)]
             if finishes:
                 wanted[index] = range(len(tokens) - len(branches) - 1, len(tokens))
-        self.cache.settle()
-        spans = [_span(*each) for each in admitted]
         positions = np.concatenate([span.positions[-len(span.visible) :] for span in spans]).tolist()
         rows = [row for rows in wanted.values() for row in rows]
         try:
@@ -89,7 +91,7 @@ class Network:
             self.cache.clear()  # It names slots that were never filled.
             raise
         ends = np.cumsum([len(rows) for rows in wanted.values()], dtype=int)
-        return dict(zip(wanted, np.split(logits.log_softmax(-1).cpu().numpy(), ends), strict=False))
+        return dict(zip(wanted, np.split(logits.cpu().numpy(), ends), strict=False))
 
     def _forward(self, attend: Any, tokens: list[int], positions: list[int], rows: list[int]) -> torch.Tensor:
         inputs = torch.tensor([tokens, positions], device=self.device)
@@ -131,18 +133,33 @@ class Network:
         )
 
 
-def _marked(tokens: list[int], preamble: int) -> list[int]:
-    """Where a preamble ends changes the last bits of what follows, so the cache must tell such tokens apart."""
-    return [*tokens[:preamble], ~tokens[preamble], *tokens[preamble + 1 :]] if preamble else tokens
+def _bounds(query: Query) -> tuple[int, int]:
+    """Where the preamble ends, and where the tokens that attend in tiles do."""
+    length = len(query.tokens)
+    prompt = min(query.prompt or length, length)
+    preamble = query.preamble if query.preamble < prompt else 0
+    if prompt - preamble <= _FEW_TOKENS:
+        return preamble, preamble
+    return preamble, prompt if prompt < length else length + len(query.branches)
 
 
-def _span(claim: Claim, start: int, preamble: int, branches: Sequence[tuple[int, ...]]) -> Span:
+def _marked(tokens: list[int], *bounds: int) -> list[int]:
+    """Where a bound lies changes the last bits of what follows, so the cache must tell such tokens apart."""
+    marked = tokens.copy()
+    for bound in bounds:
+        if bound < len(tokens):
+            marked[bound] += _MARK
+    return marked
+
+
+def _span(claim: Claim, start: int, preamble: int, tiled: int, branches: Sequence[tuple[int, ...]]) -> Span:
     """The prompt's tokens from `start` see what precedes them. A branch sees the prompt and its own prefixes."""
-    length = len(claim.nodes)
+    length = len(claim.slots)
     visible = np.tri(length - start + len(branches), length + len(branches), start, dtype=bool)
     columns = {branch: length + index for index, branch in enumerate(branches)}
     for row, branch in enumerate(branches, length - start):
         visible[row, length:] = False
         visible[row, [columns[branch[: depth + 1]] for depth in range(len(branch))]] = True
-    positions = [*range(length), *(length + len(branch) - 1 for branch in branches)]
-    return Span(np.array(claim.slots()[: len(positions)]), np.array(positions), visible, preamble, length)
+    positions = np.append(np.arange(length), np.array([length + len(branch) - 1 for branch in branches], int))
+    slots = np.append(claim.slots, np.array(claim.spare[: len(branches)], int))
+    return Span(slots, positions, visible, preamble, length, tiled)

@@ -1,30 +1,20 @@
 """Which slot of the key-value store holds each token of each prompt seen lately."""
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-_ROOT = -1
+import numpy as np
 
-
-@dataclass(slots=True)
-class _Node:
-    id: int
-    last_step: int
-    slot: int = -1
+_NONE = -1
 
 
-@dataclass
-class Claim:
-    """A request's share of one step. Its slots are known once the step is settled."""
+class Claim(NamedTuple):
+    """A request's share of one step: its tokens' slots, of which the first `filled` were cached, and its spare ones."""
 
-    nodes: list[_Node]
+    slots: np.ndarray
     filled: int
-    spare: list[_Node]
-
-    def slots(self) -> list[int]:
-        return [node.slot for node in (*self.nodes, *self.spare)]
+    spare: list[int]
 
 
 class PrefixCache:
@@ -36,72 +26,72 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._ids = itertools.count()
-        self._step = 0
+        self._new_ids = itertools.count()
+        self._step = 1
         self.clear()
 
     def clear(self) -> None:
         # Keyed by the parent's id and the token. Ids are never reused, so an orphan is unreachable and ages out.
-        self._once: OrderedDict[tuple[int, int], _Node] = OrderedDict()
-        self._shared: OrderedDict[tuple[int, int], _Node] = OrderedDict()
-        self._unused = list(reversed(range(self.capacity)))
-        self._lent: list[_Node] = []
-        self._unplaced: list[_Node] = []
-        self.room = self.capacity
+        self._children: dict[tuple[int, int], int] = {}
+        self._keys: dict[int, tuple[int, int]] = {}
+        self._ids = np.full(self.capacity, _NONE)
+        self._last_step = np.zeros(self.capacity, int)
+        self._shared = np.zeros(self.capacity, bool)
+        # The slots and ids of this step's claims. A reply extends its last claim, and need not walk the trie again.
+        self._paths: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
+        self.begin_step()
 
     def begin_step(self) -> None:
         self._step += 1
-        self._unused += [node.slot for node in self._lent]
-        self._lent = []
-        self.room = self.capacity
+        self._last_paths, self._paths = self._paths, {}
+        self._victims = self._in_order_of_eviction()
+        self._room = self.capacity
 
     def claim(self, tokens: Sequence[int], spare: int, most_new: int) -> Claim | None:
         """Room for `tokens`, and for `spare` more in this step alone. Past `most_new` new tokens the rest waits.
 
         None means that they do not all fit: a prompt that could not be finished would be evicted and begun again.
         """
-        path = self._find(tokens)
-        needed = sum(node.last_step != self._step for _, node in path) + len(tokens) - len(path) + spare
-        if needed > self.room:
+        found = self._find(tokens)
+        needed = int((self._last_step[found] != self._step).sum()) + len(tokens) - len(found) + spare
+        if needed > self._room:
             return None
-        self.room -= needed
-        for key, node in reversed(path):  # Leaves age before their roots.
-            node.last_step = self._step
-            self._once.pop(key, None)
-            self._shared[key] = node
-            self._shared.move_to_end(key)
-        nodes = [node for _, node in path]
-        for token in tokens[len(path) : len(path) + most_new]:
-            parent = nodes[-1].id if nodes else _ROOT
-            nodes.append(_Node(next(self._ids), self._step))
-            self._once[parent, token] = nodes[-1]
-        lent = [_Node(next(self._ids), self._step) for _ in range(spare)]
-        self._lent += lent
-        self._unplaced += nodes[len(path) :] + lent
-        return Claim(nodes, len(path), lent)
+        self._room -= needed
+        self._last_step[found], self._shared[found] = self._step, True
+        parent = int(self._ids[found[-1]]) if len(found) else _NONE
+        added = []
+        for token in tokens[len(found) : len(found) + most_new]:
+            added.append(slot := self._evict())
+            self._keys[slot], self._children[parent, token] = (parent, token), slot
+            self._ids[slot] = parent = next(self._new_ids)
+        slots = np.append(found, np.array(added, int))
+        self._paths[tuple(tokens[: len(slots)])] = slots, self._ids[slots]
+        return Claim(slots, len(found), [self._evict() for _ in range(spare)])
 
-    def settle(self) -> None:
-        """Give the new tokens their slots. Doing so between claims would evict what a later claim needs."""
-        for node in self._unplaced:
-            node.slot = self._free_slot()
-        self._unplaced = []
-
-    def _find(self, tokens: Sequence[int]) -> list[tuple[tuple[int, int], _Node]]:
-        path = []
-        parent = _ROOT
-        for token in tokens:
-            key = (parent, token)
-            node = self._shared.get(key) or self._once.get(key)
-            if node is None:
+    def _find(self, tokens: Sequence[int]) -> np.ndarray:
+        slots, ids = self._last_paths.get(tuple(tokens[:-1]), (np.empty(0, int),) * 2)
+        slots = slots[np.logical_and.accumulate(self._ids[slots] == ids)]
+        parent = self._ids[slots[-1]] if len(slots) else _NONE
+        further = []
+        for token in tokens[len(slots) :]:
+            if (slot := self._children.get((parent, token))) is None:
                 break
-            path.append((key, node))
-            parent = node.id
-        return path
+            further.append(slot)
+            parent = self._ids[slot]
+        return np.append(slots, np.array(further, int))
 
-    def _free_slot(self) -> int:
-        if self._unused:
-            return self._unused.pop()
-        crowded = len(self._once) > self.capacity // 8
-        queues = (self._once, self._shared) if crowded else (self._shared, self._once)
-        queue = next(queue for queue in queues if queue and next(iter(queue.values())).last_step != self._step)
-        return queue.popitem(last=False)[1].slot
+    def _evict(self) -> int:
+        slot = next(slot for slot in self._victims if self._last_step[slot] != self._step)
+        if slot in self._keys:
+            del self._children[self._keys.pop(slot)]
+        self._ids[slot], self._last_step[slot], self._shared[slot] = _NONE, self._step, False
+        return slot
+
+    def _in_order_of_eviction(self) -> Iterator[int]:
+        """Empty slots come first. The last step's come last, since its requests are likely to go on."""
+        empty = self._ids == _NONE
+        yield from map(int, np.flatnonzero(empty))
+        crowded = (~self._shared & ~empty).sum() > self.capacity // 8
+        # Leaves have the later ids, and go before their roots.
+        order = np.lexsort((-self._ids, self._last_step, self._shared == crowded, self._last_step >= self._step - 1))
+        yield from map(int, order)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from dspy import lm15
-from scipy.special import logsumexp
+from scipy.special import log_softmax, logsumexp
 
 from shotsmith.models.form import FORM_KEY, Blank, Form
 from shotsmith.models.network import Network, Query
@@ -81,7 +81,7 @@ class Replier:
         labels = self._spell(prefix, options)
         branches = sorted({label[:depth] for label in labels for depth in range(1, len(label))})
         self._require_room(len(tokens) + max(map(len, labels)), len(tokens) + len(branches))
-        after = dict(zip([(), *branches], (yield Query(tokens, branches)), strict=True))
+        after = dict(zip([(), *branches], log_softmax((yield Query(tokens, branches)), axis=1), strict=True))
         scores = np.array([sum(float(after[label[:i]][token]) for i, token in enumerate(label)) for label in labels])
         for index, label in enumerate(labels):
             if label in after:
@@ -108,11 +108,11 @@ class Replier:
         written: list[int] = []
         text = ""
         for used in range(1, min(limit, self._context_length - len(prompt)) + 1):
-            (logprobs,) = yield Query(prompt + written)
+            (logits,) = yield Query(prompt + written)
             if blank and not text.strip():
                 # A chat model can take a plain prompt for the user's turn, and end it without answering.
-                logprobs[list(self._end_tokens)] = -np.inf
-            token = sampler.pick(logprobs)
+                logits[list(self._end_tokens)] = -np.inf
+            token = sampler.pick(logits)
             if token in self._end_tokens:
                 return text, used, True
             written.append(token)
@@ -133,11 +133,12 @@ class Replier:
 
 
 def _after(preamble: int, steps: Steps[T]) -> Steps[T]:
-    """The same steps, each query saying how many of its tokens precede the request's own text."""
-    answer = None
+    """The same steps, each query saying how many of its tokens precede the request's own text, and its reply."""
     try:
+        query = next(steps)
+        prompt = len(query.tokens)
         while True:
-            answer = yield replace(steps.send(answer), preamble=preamble)
+            query = steps.send((yield replace(query, preamble=preamble, prompt=prompt)))
     except StopIteration as end:
         return end.value
 

@@ -8,10 +8,10 @@ class Sampler:
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._rng = np.random.default_rng(seed)
 
-    def pick(self, logprobs: np.ndarray) -> int:
+    def pick(self, logits: np.ndarray) -> int:
         if not self._temperature:
-            return int(logprobs.argmax())
-        weights = np.exp((logprobs.astype(np.float64) - logprobs.max()) / self._temperature)
+            return int(logits.argmax())
+        weights = np.exp((logits.astype(np.float64) - logits.max()) / self._temperature)
         if self._top_k or (self._top_p is not None and self._top_p < 1):
             weights[weights < self._least_kept(weights)] = 0
         totals = weights.cumsum()

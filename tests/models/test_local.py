@@ -18,7 +18,6 @@ from dspy.utils.exceptions import ContextWindowExceededError
 
 from shotsmith import LocalLM, PlainAdapter
 from shotsmith.errors import ModelError
-from shotsmith.models.hardware import best_dtype
 from shotsmith.models.network import Query
 from shotsmith.models.prefix_cache import PrefixCache
 from shotsmith.models.sampling import Sampler
@@ -159,21 +158,23 @@ def test_scores_do_not_depend_on_the_batch(lm):
     batched = together(lambda check: label_logprobs(lm, *check), checks)
     lm._checkpoint.load().network.cache.clear()
     alone = [label_logprobs(lm, *check) for check in reversed(checks)][::-1]
-    np.testing.assert_allclose(batched, alone, rtol=0, atol=0 if best_dtype("cpu") == "bfloat16" else 1e-3)
+    np.testing.assert_allclose(batched, alone, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("source", [SMOL, GPT2])
-def test_generated_tokens_do_not_depend_on_the_batch_or_the_cache(source):
+@pytest.mark.parametrize("prompt", [90, 130, None], ids=["short item", "long item", "no reply"])
+def test_generated_tokens_do_not_depend_on_the_batch_or_the_cache(source, prompt):
     lm = LocalLM(source, device="cpu")
     network, tokens = lm._checkpoint.load().network, lm._checkpoint.vocabulary.encode("One, two, three. " * 30)[:140]
     network.cache.clear()
-    (at_once,) = network.step([Query(tokens, preamble=70)]).values()
+    (at_once,) = network.step([Query(tokens, preamble=70, prompt=prompt)]).values()
     network.cache.clear()
     network.step([Query(tokens[:100], preamble=80)])  # the same tokens, split elsewhere
+    network.step([Query(tokens[:135], preamble=70, prompt=120)])
     for end in range(130, 141):  # across a tile of keys, now alone and now beside another request
-        queries = [Query(each, preamble=70) for each in (tokens[:end], tokens[:70] + tokens[81:end])]
+        queries = [Query(each, preamble=70, prompt=prompt) for each in (tokens[:end], tokens[:70] + tokens[81:end])]
         by_token = network.step(queries[: 1 + end % 2])[0]
-    np.testing.assert_allclose(by_token, at_once, rtol=0, atol=0 if best_dtype("cpu") == "bfloat16" else 1e-3)
+    np.testing.assert_allclose(by_token, at_once, rtol=0, atol=0)
 
 
 def test_the_default_dtype_agrees_with_plain_transformers(pair):
@@ -213,7 +214,6 @@ def test_the_cache_keeps_shared_prefixes_over_single_items():
     for tokens in [[*prefix, 100], [*prefix, 101], *([item] * 10 for item in range(200, 250))]:
         cache.begin_step()
         cache.claim(tokens, 0, 512)
-        cache.settle()
     cache.begin_step()
     assert cache.claim([*prefix, 102], 0, 512).filled == len(prefix)
 
