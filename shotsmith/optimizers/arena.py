@@ -13,9 +13,10 @@ from shotsmith.errors import InputError
 from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, Teacher, assemble
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.search.checks import Demos, Results, Trial
-from shotsmith.optimizers.search.subsets import grow
+from shotsmith.optimizers.search.subsets import MANY_LABELS, cover_labels, grow
 from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.evaluator import Evaluator
+from shotsmith.oracles.metric import filled
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.programs.content import content_key, normalised
 from shotsmith.programs.labels import label_text
@@ -23,7 +24,10 @@ from shotsmith.programs.labels import label_text
 NO_DEMOS: Demos = ()
 CURRENT: Demos = (2**31,)
 """Stands for the demos that the program came with."""
+RETRIEVED: Demos = (2**31 + 1,)
+RANDOM: Demos = (2**31 + 2,)
 
+_TIE_BREAK = 1e-9  # puts no answer below an answer that scores 0
 _HEADROOM = 0.95  # of dollars and tokens: checks vary in size, and the last one must fit at its worst case
 
 
@@ -44,9 +48,10 @@ class Arena:
         self.job, self.evaluator = job, evaluator
         self.candidates: list[Candidate] = []
         self.teacher = Teacher(job, evaluator)
-        self.baselines = {"no demos": NO_DEMOS} | ({"the current demos": CURRENT} if job.has_demos else {})
+        self.baselines = ({"the current demos": CURRENT} if job.has_demos else {}) | {"no demos": NO_DEMOS}
+        self.variants: dict[Demos, Any] = {}
         self._student = evaluator.admit(job.student)
-        self._items = job.items + job.pool
+        self._items = job.items + job.pool + job.set_aside
         self._max_length = job.settings.max_length
         self._results: dict[Demos, dict[int, _Result]] = defaultdict(dict)
         self._last_batch = (Cost(), 0)
@@ -131,7 +136,7 @@ class Arena:
             if item not in self._results[demos]:
                 wanted[demos][item] = None
         new = [(demos, item) for demos, items in wanted.items() for item in items]
-        variants = {demos: self._student.using(self.demos(demos)) for demos in wanted}
+        variants = {demos: self.variants.get(demos) or self._student.using(self.demos(demos)) for demos in wanted}
 
         def record(index: int, outcome: Outcome) -> None:
             demos, item = new[index]
@@ -143,10 +148,20 @@ class Arena:
             self._last_batch = (self.evaluator.asked - before, len(new))
         found = [self._results[demos][item] for demos, item in trials]
         return Results(
-            scores=np.array([result.score for result in found], dtype=float),
+            scores=self._filled([result.score for result in found]),
             margins=np.array([result.margin for result in found], dtype=float),
             answers=np.array([result.answer for result in found], dtype=int),
         )
+
+    def _filled(self, scores: list[float]) -> np.ndarray:
+        seen = [result.score for by_item in self._results.values() for result in by_item.values()]
+        return filled(np.array([*scores, *seen]))[: len(scores)] - _TIE_BREAK * np.isnan(scores)
+
+    def covering(self, demos: Demos) -> Demos:
+        labels = self.candidate_labels
+        if labels is None or len(self.job.labels) <= MANY_LABELS:
+            return demos
+        return cover_labels(demos, labels, self.lengths, self._max_length)
 
     def passed(self, trials: Sequence[Trial]) -> np.ndarray:
         """Whether each trial has been made and reached the metric's threshold."""
@@ -158,15 +173,26 @@ class Arena:
         if logprobs := job.label_logprobs(outcome.prediction):
             gold = logprobs.pop(normalised(label_text(row.example.get(job.label_field))), math.nan)
             margin = gold - max(logprobs.values(), default=math.nan)
-        return _Result(outcome.score, margin, job.label_id(outcome.prediction), job.passes(outcome))
+        return _Result(
+            math.nan if outcome.unanswerable else outcome.score,
+            margin,
+            job.label_id(outcome.prediction),
+            job.passes(outcome),
+        )
 
     def scores(self, demos: Demos) -> dict[int, float]:
         """What these demos have scored so far, by validation item."""
-        return {item: r.score for item, r in self._results.get(demos, {}).items() if item < len(self.job.items)}
+        mined = range(len(self.job.items), len(self.job.items) + len(self.job.pool))
+        own = {item: r.score for item, r in self._results.get(demos, {}).items() if item not in mined}
+        return dict(zip(own, self._filled(list(own.values())).tolist(), strict=True))
+
+    @property
+    def sets_tried(self) -> int:
+        return len(self._results)
 
     def best_so_far(self) -> list[Demos]:
         """The sets tried, best first, for a run cut before its search had a ranking."""
-        tried = {d: list(s.values()) for d in self._results if d not in (NO_DEMOS, CURRENT) and (s := self.scores(d))}
+        tried = {d: list(s.values()) for d in self._results if d and d[0] < CURRENT[0] and (s := self.scores(d))}
         overall = np.mean([score for scores in tried.values() for score in scores] or [0])
         # Shrinking keeps one lucky answer from beating a set that was right many times.
         return sorted(tried, key=lambda demos: -(sum(tried[demos]) + 5 * overall) / (len(tried[demos]) + 5))

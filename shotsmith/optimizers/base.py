@@ -1,5 +1,6 @@
 """What every optimizer shares: its settings, and the steps from the user's rows to an estimate or a program."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,17 +11,20 @@ from dspy.teleprompt.teleprompt import Teleprompter
 
 from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder
 from shotsmith.optimizers import uncertainty
-from shotsmith.optimizers.arena import Arena
+from shotsmith.optimizers.arena import Arena, checks_within
+from shotsmith.optimizers.confirmation import MOST_SHARE, REUSED_ROWS, checks_with_confirmation, most_checks
 from shotsmith.optimizers.forecast import Plan, cost_of_checks, refuse_if_uncapped
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.report import Report, attach
-from shotsmith.optimizers.run import BASELINE_ITEMS, KEPT_SETS, Run
+from shotsmith.optimizers.run import KEPT_SETS, Run
 from shotsmith.optimizers.settings import Settings
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access, Evaluator
-from shotsmith.oracles.requests.budget import Budget
+from shotsmith.oracles.requests.budget import Budget, Cost
 from shotsmith.programs.retrieval import Method
 from shotsmith.storage import PathLike
+
+MOST_CHECKS = 20_000  # past this, 1,000 validation rows have no more to tell
 
 
 class Optimizer(Teleprompter):
@@ -46,6 +50,11 @@ class Optimizer(Teleprompter):
     default_k: int = 5
     validation_size: int = 20
     """The most rows that candidates are checked on."""
+    checks: int | None = None
+    """The checks that the whole run plans for, where the user set them."""
+    default_checks: float = math.inf
+    """The same with no budget. A search that has such a figure plans for what a budget affords instead."""
+    confirms = True
 
     def __init__(
         self,
@@ -93,6 +102,11 @@ class Optimizer(Teleprompter):
         job = self._job(student, trainset, valset, teacher)
         with self._open(job, self._whole_plan(job)) as evaluator:
             run = self._start(Arena(job, evaluator))
+            affordable = self._affordable(job, evaluator.room)
+            run.follows_budget = self._follows_budget and affordable < math.inf
+            run.limit, run.reserve = MOST_CHECKS if run.follows_budget else self._limit(job), self._reserve(job)
+            whole = min(affordable, max(self._limit(job), 1), self._search_plan(job).expected + run.reserve)
+            run.share = min(MOST_SHARE, max(0, run.reserve - 0.5) / max(1, whole))
             run.execute()
         report = self.report = self._new_report(job)
         run.conclude(report)
@@ -113,19 +127,38 @@ class Optimizer(Teleprompter):
         """The checks that the search takes."""
         raise NotImplementedError
 
-    def _whole_plan(self, job: Job) -> Plan:
-        after = self._baseline_checks(job) + self._retrieval_checks(job)
-        return Plan(*(checks + after for checks in self._plan(job)))
+    @property
+    def _follows_budget(self) -> bool:
+        return self.default_checks < math.inf and not self.checks and self.access.is_capped
 
-    def _baseline_checks(self, job: Job) -> int:
-        """For the best set and for each baseline, on the rows that they must share."""
-        return (2 + job.has_demos) * min(BASELINE_ITEMS, len(job.items))
+    def _affordable(self, job: Job, limits: dict[str, float]) -> float:
+        each = self._cost(job, Plan(1, 1)).expected
+        return checks_within(limits, Cost(), {name: getattr(each, name) for name in Cost.__slots__})
+
+    def _limit(self, job: Job) -> float:
+        """The checks that the whole run plans for."""
+        affordable = self._affordable(job, self.access.budget_in_force().left()) if self._follows_budget else math.inf
+        return self.checks or (min(affordable, MOST_CHECKS) if affordable < math.inf else self.default_checks)
+
+    def _reserve(self, job: Job) -> int:
+        rows = len(job.set_aside) or min(REUSED_ROWS, len(job.items))
+        wanted = most_checks(rows, self._baseline_count(job)) if self.confirms else 0
+        return int(min(wanted, self._limit(job) * MOST_SHARE))
+
+    def _baseline_count(self, job: Job) -> int:
+        return 1 + job.has_demos + bool(self.settings.retriever)
+
+    def _search_plan(self, job: Job) -> Plan:
+        ranking = self._retrieval_checks(job)
+        return Plan(*(checks + ranking for checks in self._plan(job)))
+
+    def _whole_plan(self, job: Job) -> Plan:
+        expected, most = (checks + self._reserve(job) for checks in self._search_plan(job))
+        return Plan(int(min(expected, self._limit(job))), most)
 
     def _retrieval_checks(self, job: Job) -> int:
-        """For ranking the pool, and for scoring retrieval beside the static set."""
-        method = self.settings.retriever
-        ranking = uncertainty.most_checks(method, self._retrieval_rows(job))
-        return ranking + min(BASELINE_ITEMS, len(job.items)) if method else 0
+        """For ranking the pool."""
+        return uncertainty.most_checks(self.settings.retriever, self._retrieval_rows(job))
 
     def _retrieval_rows(self, job: Job) -> int:
         return min(len(job.pool), KEPT_SETS * self._demo_counts(job)[1])
@@ -137,12 +170,19 @@ class Optimizer(Teleprompter):
     def _job(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Job:
         job = Job.of(student, self.settings, teacher)
         train = job.read(trainset, "trainset")
-        self._split(job, train, None if valset is None else job.read(valset, "valset"))
+        validation = None if valset is None else job.read(valset, "valset")
+        notes = list(job.notes)
+        self._split(job, train, validation, 0)
+        if self.confirms:
+            job.notes[:] = notes
+            self._split(
+                job, train, validation, min(self._limit(job), checks_with_confirmation(self._plan(job).expected))
+            )
         uncertainty.require_labels(job)
         return job
 
-    def _split(self, job: Job, train: list[Any], validation: list[Any] | None) -> None:
-        job.split(train, validation, k=self.k, most_items=self.validation_size)
+    def _split(self, job: Job, train: list[Any], validation: list[Any] | None, checks: float) -> None:
+        job.split(train, validation, k=self.k, most_items=self.validation_size, checks=checks)
 
     def _cost(self, job: Job, plan: Plan) -> Estimate:
         return cost_of_checks(job, *self._demo_counts(job)).times(*plan)

@@ -33,7 +33,7 @@ class _BaselineRun(Run):
         for ranking in self._choose(self.arena, self.rng):
             self.ranking = ranking
 
-    def check_baselines(self) -> None:
+    def confirm(self) -> None:
         pass
 
     def baseline_scores(self) -> dict[str, dict[int, float]]:
@@ -45,6 +45,7 @@ class _BaselineRun(Run):
 
 class _Baseline(Optimizer):
     validation_size = 0
+    confirms = False
 
     def _traces(self) -> int:
         """How many rows are bootstrapped, where they must be."""
@@ -58,9 +59,6 @@ class _Baseline(Optimizer):
 
     def _plan(self, job: Job) -> Plan:
         return bootstrap_plan(job, self._traces())
-
-    def _baseline_checks(self, job: Job) -> int:
-        return 0
 
     def _retrieval_rows(self, job: Job) -> int:
         return len(job.pool)
@@ -102,6 +100,7 @@ class PlainSearch(_Baseline):
     """Plain successive halving over random sets, or plain mutation of the best set, in `checks` checks."""
 
     validation_size = 1000
+    checks: int
 
     def __init__(
         self, metric: Callable[..., Any], *, rule: Literal["halving", "mutation"], checks: int, **shared: Any

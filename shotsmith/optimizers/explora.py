@@ -6,7 +6,6 @@ from typing import Any
 from shotsmith.models.encoder import DEFAULT_ENCODER
 from shotsmith.optimizers.arena import NO_DEMOS, Arena
 from shotsmith.optimizers.base import Optimizer
-from shotsmith.optimizers.coverage import covering
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.run import Run
@@ -25,7 +24,7 @@ class Explora(Optimizer):
         top: l, the size of the low-loss set U.
         others: l', the size of the high-loss set V.
         rounds: T.
-        checks: Stop before a round that could pass this many checks.
+        checks: Stop before a round that could take the run past this many checks, its confirmation included.
         pool_size: The most rows that are embedded and clustered.
     """
 
@@ -76,16 +75,17 @@ class _ExploraRun(Run):
             settings.embed(self.job.items[:1])  # first, so that a wrong one costs no calls
         if arena.stock(self.k, most=own.pool_size, most_traced=_TRACES_PER_DEMO * self.k):
             self.stop_reason = "budget"
-        # Our encoder takes seconds to load. One of the baseline's checks shows first whether the model answers.
-        early = 0 if own_embedder else arena([(NO_DEMOS, 0)]).scores.size
+        # Our encoder takes seconds to load. One check shows first whether the model answers.
+        if not own_embedder:
+            arena([(NO_DEMOS, 0)])
         item_vectors = settings.embed(self.job.items)
         vectors = settings.embed([candidate.row for candidate in arena.candidates])
         drawn = draw_candidates(
             vectors, k=self.k, count=own.candidates, rng=rng, lengths=arena.lengths, max_length=settings.max_length
         )
-        subsets = list(dict.fromkeys(map(covering(arena), drawn)))
+        subsets = list(dict.fromkeys(map(arena.covering, drawn)))
         similarity = vectors @ item_vectors.T
         for best in explora(arena, subsets, similarity, top=own.top, others=own.others, rounds=own.rounds, rng=rng):
             self.ranking = best
-            if own.checks and arena.evaluator.checks - early + (1 + own.others) * len(self.job.items) > own.checks:
+            if (1 + own.others) * len(self.job.items) > self.checks_left():
                 return

@@ -18,7 +18,7 @@ from shotsmith.optimizers.mine import Mine, Mining
 from shotsmith.optimizers.pool import Pool, row_id
 from shotsmith.optimizers.query_necessity import prune_after_retrieval
 from shotsmith.optimizers.report import Report
-from shotsmith.optimizers.run import BASELINE_ITEMS, Run
+from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.search.checks import Demos
 from shotsmith.optimizers.search.necessity import Algorithm
 from shotsmith.optimizers.search.subsets import central_cover
@@ -27,6 +27,7 @@ from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Evaluator
 
 _STATIC_SAMPLE = 2000  # kept rows that are embedded to find central ones
+_ITEMS = 20
 _TRACES_PER_DEMO = 10
 _MOST_DEMOS = 256  # for the estimate: a larger node outgrows the context
 
@@ -117,10 +118,12 @@ class Feeder(Optimizer):
         job.split(train, validation, k=1, most_items=len(validation))
         return job
 
-    def _split(self, job: Job, train: list[Row], validation: list[Row] | None) -> None:
+    def _split(self, job: Job, train: list[Row], validation: list[Row] | None, checks: float) -> None:
         valset_serves = validation and len({row.key for row in train} - {row.key for row in validation}) >= self.k
-        most_items = BASELINE_ITEMS if valset_serves else min(BASELINE_ITEMS, max(1, len(train) // 5))
-        job.split(train, validation, k=self.k, most_items=most_items)
+        most_items = _ITEMS if valset_serves else min(_ITEMS, max(1, len(train) // 5))
+        job.split(train, validation, k=self.k, most_items=most_items, checks=checks)
+        if job.set_aside and not job.valset_given:
+            job.pool, job.items = job.items + job.pool, []
 
     def _start(self, arena: Arena) -> Run:
         return _FeederRun(Mine(arena, self.mining), self.k, self.necessity_after_retrieval)
@@ -157,7 +160,6 @@ def _earlier_state(pool: Pool | None, ids: list[str]) -> Mined | None:
 
 class _FeederRun(Run):
     redundancy = 1.0
-    yields_to_baselines = False
 
     def __init__(self, mine: Mine, k: int, necessity_after_retrieval: bool) -> None:
         super().__init__(mine.arena, k)
@@ -166,7 +168,7 @@ class _FeederRun(Run):
     def search(self) -> None:
         arena, wanted = self.arena, _TRACES_PER_DEMO * self.k
         arena.require_room(arena.candidates, self.k)
-        self.settings.embed(self.job.items[:1])  # first, so that a missing encoder costs no calls
+        self.settings.embed(self.job.pool[:1])  # first, so that a missing encoder costs no calls
         self._mine.dig(self.rng)
         attempts = arena.teacher.attempts + ATTEMPTS_PER_TRACE * wanted
         arena.teacher.gather([arena.candidates[row] for row in self.pool()], wanted, attempts)
@@ -202,6 +204,6 @@ class _FeederRun(Run):
 
     def program(self, origin: dict[str, Any]) -> dspy.Module:
         compiled = super().program(origin)
-        if self._necessity_after_retrieval:
+        if self._necessity_after_retrieval and self.settings.retriever:
             prune_after_retrieval(compiled, self._mine, self.retrieval_order)
         return compiled

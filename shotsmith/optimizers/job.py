@@ -11,6 +11,7 @@ import numpy as np
 from shotsmith.data.labels import Labels
 from shotsmith.data.rows import Row, distinct, read_rows
 from shotsmith.errors import InputError
+from shotsmith.optimizers.confirmation import rows_to_set_aside
 from shotsmith.optimizers.settings import Settings
 from shotsmith.oracles.checks import Outcome
 from shotsmith.oracles.estimate import rehearse
@@ -33,6 +34,8 @@ class Job:
     pool: list[Row] = field(default_factory=list)
     items: list[Row] = field(default_factory=list)
     """The validation rows, which share no question with the pool."""
+    set_aside: list[Row] = field(default_factory=list)
+    """The rows that confirm the winner. No search sees them."""
     valset_given: bool = False
     notes: list[str] = field(default_factory=list)
 
@@ -75,7 +78,9 @@ class Job:
         check_metric_can_read(rows, self.student, self.settings.metric, self.settings.access)
         return rows
 
-    def split(self, train: list[Row], validation: list[Row] | None, *, k: int, most_items: int) -> None:
+    def split(
+        self, train: list[Row], validation: list[Row] | None, *, k: int, most_items: int, checks: float = 0
+    ) -> None:
         """Set the pool and the items, both shuffled. Without a valset, the pool keeps a third of the rows or more."""
         rng = np.random.default_rng(self.settings.seed)
         if validation is not None:
@@ -89,12 +94,16 @@ class Job:
             train = rest
         self.pool = [train[index] for index in rng.permutation(len(train))]
         self.valset_given = bool(validation)
+        validation = validation and [validation[index] for index in rng.permutation(len(validation))]
+        source = max(validation or [], self.pool, key=lambda rows: rows_to_set_aside(len(rows), k, checks))
+        self.set_aside = [source.pop() for _ in range(rows_to_set_aside(len(source), k, checks))]
+        train = self.pool
         if validation is None:
             count = min(most_items, len(train) - max(k, len(train) // 3, min(2 * k, len(train) // 2)))
             count = max(count, min(1, most_items))
             self.items, self.pool = self.pool[:count], self.pool[count:]
         else:
-            self.items = [validation[index] for index in rng.permutation(len(validation))[:most_items]]
+            self.items = validation[:most_items]
         if len(self.pool) < k:
             raise InputError(
                 f"k={k} is larger than the pool: {len(self.pool)} distinct rows are left to be demos, beside "
@@ -103,7 +112,7 @@ class Job:
 
     @cached_property
     def label_set(self) -> Labels:
-        return Labels.of(self.student, [row.example for row in self.pool + self.items])
+        return Labels.of(self.student, [row.example for row in self.pool + self.items + self.set_aside])
 
     @property
     def label_field(self) -> str | None:

@@ -12,7 +12,6 @@ _DETAILS = {
     "pool": "Pool: {kept:,} of {of:,} rows kept.",
     "bootstrapped": "Bootstrapping: the teacher was right on {right:,} of {of:,} rows.",
     "audit": "Audit: {right:,} of {checked:,} removed rows are right with the kept rows that stand for them.",
-    "retrieval_score": "On {rows} validation rows, retrieved demos score {retrieved:.3f} and static ones {static:.3f}.",
     "trivial_share": "Of a sample of the removed rows, {:.0%} are right with no demos at all.",
 }
 
@@ -27,11 +26,13 @@ class Report(Spending):
     items: int = 0
     """How many rows `score` rests on."""
     baselines: dict[str, float] = field(default_factory=dict)
-    """Each baseline's mean score, on the rows that it shares with the result."""
+    """Each baseline's mean score, on the rows where it met the search's winner."""
     gains: dict[str, float] = field(default_factory=dict)
-    """The best set's lead over each baseline on those rows."""
+    """The winner's lead over each baseline on those rows."""
     improved: bool | None = None
-    """Whether it leads every baseline by more than one standard error. None if they were not all checked."""
+    """Whether it beat what the user had on rows set aside. None if there were too few rows or checks to tell."""
+    confirmation_rows: int = 0
+    """How many of the rows set aside that took."""
     verdict: str = ""
     labels_left_out: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +44,7 @@ class Report(Spending):
         if self.score is not None:
             lines.append(f"Selection score: {self.score:.3f} on {self.items} validation rows (not a held-out score).")
         lines += [
-            f"  The best set scores {score + self.gains[name]:.3f} where {name} score {score:.3f}."
+            f"  The winner scores {score + self.gains[name]:.3f} where {name} score {score:.3f}."
             for name, score in self.baselines.items()
         ]
         lines += filter(None, [self.verdict])

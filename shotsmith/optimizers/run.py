@@ -1,5 +1,6 @@
 """One compile, from its first check to its report and its program."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,19 +8,16 @@ import dspy
 import numpy as np
 
 from shotsmith.optimizers import uncertainty
-from shotsmith.optimizers.arena import Arena
+from shotsmith.optimizers.arena import RETRIEVED, Arena
 from shotsmith.optimizers.candidates import assemble
-from shotsmith.optimizers.coverage import covering
+from shotsmith.optimizers.confirmation import MOST_SHARE, REUSED_ROWS, confirm
 from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.search.checks import Demos
 from shotsmith.optimizers.verdict import judge
-from shotsmith.oracles.checks import Check
 from shotsmith.programs.adapter_wrapper import current_adapter
-from shotsmith.programs.content import demo_tokens
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import EMBEDDING_METHODS, Retrieval
 
-BASELINE_ITEMS = 20
 KEPT_SETS = 10
 """The winner and its runners-up."""
 
@@ -29,8 +27,13 @@ class Run:
 
     redundancy = 0.3 / 0.7
     """For `retriever="diverse"`: maximal marginal relevance, weighed as in EXPLORA."""
-    yields_to_baselines = True
-    """Whether a baseline that scores higher than the best set is returned in its place."""
+    limit: float = math.inf
+    """The checks that the whole run plans for."""
+    follows_budget = False
+    reserve = 0
+    """The checks kept for the confirmation."""
+    share = 0.0
+    """The same, as a share of the budget."""
 
     def __init__(self, arena: Arena, k: int) -> None:
         self.arena, self.k = arena, k
@@ -41,6 +44,8 @@ class Run:
         self.stop_reason = "complete"
         self.details: dict[str, Any] = {}
         self._ranked_pool: list[int] = []
+        self._rows: list[int] = []
+        self._chosen_among: int | None = None
 
     def search(self) -> None:
         """Stock the arena, then search it, keeping `ranking` up to date."""
@@ -49,33 +54,54 @@ class Run:
     def fallback(self) -> list[Demos]:
         """The ranking of a run that the budget cut before its search had one."""
         rng = np.random.default_rng(self.settings.seed)
-        return self.arena.best_so_far() or [covering(self.arena)(self.arena.random_set(self.k, rng))]
+        return self.arena.best_so_far() or [self.arena.covering(self.arena.random_set(self.k, rng))]
 
     def checks_left(self) -> float:
-        """A search that plans for a number of checks keeps the closing ones within it."""
-        return math.inf
+        """What the search may still plan for."""
+        done = self.arena.evaluator.checks
+        left = self.limit - self.reserve - done
+        if self.follows_budget and (total := done + self.arena.affordable()) < math.inf:
+            kept = max(math.ceil(self.share * total), min(self.reserve, int(MOST_SHARE * total)))
+            left = min(left, total - kept - done)
+        return max(0, left)
 
     def execute(self) -> None:
         if self.settings.retriever in EMBEDDING_METHODS:
             self.settings.embed(self.job.pool[:1] or self.job.items[:1])  # so that a missing encoder costs no calls
-        self.search()
-        self.check_baselines()
-        if self.settings.retriever:
+        with self.arena.evaluator.keeping_back(self.share):
+            self.search()
             self.rank_pool()
-            self._score_retrieval()
+        self.ranking = self.ranking or self.fallback()
+        self.confirm()
 
-    def check_baselines(self) -> None:
-        """See that the best set and each baseline share some rows."""
-        arena = self.arena
-        sets = (self.ranking[0], *arena.baselines.values())
-        checked = {demos: arena.scores(demos) for demos in sets}
-        items = sorted(range(len(self.job.items)), key=lambda item: -sum(item in checked[demos] for demos in sets))
-        new = [(demos, item) for item in items[:BASELINE_ITEMS] for demos in sets if item not in checked[demos]]
-        arena(new[: int(min(len(new), self.checks_left()))])
+    @property
+    def winner(self) -> Demos:
+        return RETRIEVED if self.settings.retriever else self.ranking[0]
+
+    def baselines(self) -> dict[str, Demos]:
+        """What the user had comes first."""
+        return self.arena.baselines | ({"the static demos": self.ranking[0]} if self.settings.retriever else {})
+
+    def confirm(self) -> None:
+        arena, job = self.arena, self.job
+        if self.settings.retriever:
+            arena.variants[RETRIEVED] = arena.evaluator.admit(self._with_exemplars({}))
+        self._rows = [len(job.items) + len(job.pool) + row for row in range(len(job.set_aside))]
+        if not self._rows:
+            seen = arena.scores(self.winner)
+            self._rows = sorted(range(len(job.items)), key=lambda item: item not in seen)[:REUSED_ROWS]
+            self._chosen_among = max(1, arena.sets_tried) if seen else 1
+
+        def score(sets: Any, rows: Any) -> np.ndarray:
+            return arena([(demos, row) for demos in sets for row in rows]).scores.reshape(len(sets), len(rows))
+
+        checks = max(self.reserve, self.limit - arena.evaluator.checks)
+        checks = min(checks, arena.affordable()) if self.follows_budget else checks
+        confirm(score, self.winner, list(self.baselines().values()), self._rows, checks)
 
     def baseline_scores(self) -> dict[str, dict[int, float]]:
         """Each baseline's scores by item."""
-        return {name: self.arena.scores(demos) for name, demos in self.arena.baselines.items()}
+        return {name: self.arena.scores(demos) for name, demos in self.baselines().items()}
 
     def pool(self) -> list[int]:
         """The candidates that a retriever picks from."""
@@ -109,40 +135,21 @@ class Run:
             if pool
         }
 
-    def _score_retrieval(self) -> None:
-        evaluator, static = self.arena.evaluator, self.arena.scores(self.ranking[0])
-        if items := sorted(static)[: int(min(BASELINE_ITEMS, self.checks_left()))]:
-            program = evaluator.admit(self._with_exemplars({}))
-            outcomes = evaluator.outcomes([Check(program, self.job.items[item]) for item in items])
-            self.details["retrieval_score"] = {
-                "retrieved": float(np.mean([outcome.score for outcome in outcomes])),
-                "static": float(np.mean([static[item] for item in items])),
-                "rows": len(items),
-            }
-
     def conclude(self, report: Report) -> None:
         """Settle the ranking, and fill in the report."""
         self.ranking = self.ranking or self.fallback()
-        ahead = judge(report, self.arena.scores(self.ranking[0]), self.baseline_scores())
-        if ahead and self._may_return(ahead):
-            self.ranking = [self.arena.baselines[ahead], *self.ranking]
-            report.verdict += f" The program keeps {ahead}, which scored higher."
+        scores = {row: score for row, score in self.arena.scores(self.winner).items() if row in self._rows}
+        baselines = self.baseline_scores()
+        if baselines and (kept := judge(report, scores, baselines, self._chosen_among)):
+            self.ranking = [self.baselines()[kept], *self.ranking]
+            self.settings = dataclasses.replace(self.settings, retriever=None)
         self._describe_result(report)
         report.stop_reason, report.details = self.stop_reason, self.details | self.arena.teacher.details
         report.account_for(self.arena.evaluator)
 
-    def _may_return(self, baseline: str) -> bool:
-        arena = self.arena
-        if not self.yields_to_baselines or self.settings.retriever or arena.evaluator.exhausted:
-            return False
-        return baseline in arena.baselines and all(
-            sum(map(demo_tokens, demos)) <= self.settings.max_length
-            for demos in arena.demos(arena.baselines[baseline]).values()
-        )
-
     def _describe_result(self, report: Report) -> None:
         best, job = self.ranking[0], self.job
-        demos, scores = self.arena.demos(best), list(self.arena.scores(best).values())
+        demos, scores = self.arena.demos(best), list(self.arena.scores(self.winner).values())
         report.demos = max(map(len, demos.values()))
         report.score, report.items = float(np.mean(scores)) if scores else None, len(scores)
         if covered := {job.label_id(demo) for each in demos.values() for demo in each} - {-1}:

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import dspy
-import numpy as np
 
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
-from shotsmith.optimizers.arena import Arena
-from shotsmith.optimizers.candidates import Candidate
+from shotsmith.optimizers.arena import RANDOM, Arena
+from shotsmith.optimizers.candidates import Candidate, assemble
 from shotsmith.optimizers.job import Job, chosen_predictors
 from shotsmith.optimizers.race import Race, RaceRun
 from shotsmith.optimizers.report import Report, attach
-from shotsmith.optimizers.run import BASELINE_ITEMS, Run
+from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.search.checks import Demos
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget
@@ -108,18 +107,18 @@ class Transfer(Race):
         kept = {name: list(map(dspy.Example, demos)) for name, demos in self._source.demos.items()}
         return with_demos(_unbound(program), kept | {name: [] for name in raced})
 
-    def _split(self, job: Job, train: list[Row], validation: list[Row] | None) -> None:
-        job.split(train, validation, k=0, most_items=self.validation_size)  # the source's demos make up the pool
+    def _split(self, job: Job, train: list[Row], validation: list[Row] | None, checks: float) -> None:
+        # The source's demos make up the pool.
+        job.split(train, validation, k=0, most_items=self.validation_size, checks=checks)
 
-    def _baseline_checks(self, job: Job) -> int:
-        return super()._baseline_checks(job) + min(BASELINE_ITEMS, len(job.items))
+    def _baseline_count(self, job: Job) -> int:
+        return super()._baseline_count(job) + 2
 
     def _retrieval_rows(self, job: Job) -> int:
         return 0 if _inherited(self._source, job) else super()._retrieval_rows(job)
 
     def _start(self, arena: Arena) -> Run:
-        held_back = self._retrieval_checks(arena.job) + min(BASELINE_ITEMS, len(arena.job.items))
-        return _TransferRun(self._source, arena, self.k, self.checks, self.use_probabilities, held_back)
+        return _TransferRun(self._source, arena, self.k, self.use_probabilities, self._retrieval_checks(arena.job))
 
 
 def _sets_of(source: ExemplarSet) -> list[dict[str, list[dict[str, Any]]]]:
@@ -142,7 +141,7 @@ class _TransferRun(RaceRun):
     def __init__(self, source: ExemplarSet, *race: Any) -> None:
         super().__init__(*race)
         self._source, self._inherited = source, _inherited(source, self.job)
-        self._random_scores: dict[int, float] = {}
+        self._copied: Demos = ()
 
     def entrants(self) -> tuple[list[Candidate], list[Demos]]:
         """A candidate is the demos at one place in a set."""
@@ -161,21 +160,27 @@ class _TransferRun(RaceRun):
             places = range(max(map(len, own.values())))
             members = [{name: demos[i] for name, demos in own.items() if i < len(demos)} for i in places]
             starts.append(tuple(dict.fromkeys(map(id_of, members))))
+        self._copied = starts[0]
         sized = [ids for ids in dict.fromkeys(starts) if ids and self.settings.k in (None, len(ids))]
         return given, [ids for ids in sized if sum(given[i].tokens for i in ids) <= self.settings.max_length]
 
-    def check_baselines(self) -> None:
-        """Each row gets a random set of its own, so that their mean is that of random demos in general."""
-        arena, best = self.arena, self.ranking[0]
-        rng = np.random.default_rng([self.settings.seed, 1])
-        items = sorted(arena.scores(best))[: int(min(BASELINE_ITEMS, self.checks_left()))]
-        fresh = [index for index, candidate in enumerate(arena.candidates) if candidate.row]
-        trials = [(arena.random_set(self.k, rng, fresh if len(fresh) > len(best) else None), item) for item in items]
-        self._random_scores = dict(zip(items, arena(trials).scores.tolist(), strict=True))
-        super().check_baselines()
+    def baselines(self) -> dict[str, Demos]:
+        copied = {} if self.settings.retriever or self.winner == self._copied else {"the copied demos": self._copied}
+        return copied | super().baselines() | {_RANDOM: RANDOM}
 
-    def baseline_scores(self) -> dict[str, dict[int, float]]:
-        return super().baseline_scores() | {_RANDOM: self._random_scores}
+    def confirm(self) -> None:
+        """Each row gets a random set of its own, so that their mean is that of random demos in general."""
+        fresh = [candidate for candidate in self.arena.candidates if candidate.row]
+        pools = assemble(fresh if len(fresh) > self.k else self.arena.candidates, self.job)
+        shared: dict[str, Any] = {"k": self.k, "embedder": None, "max_demo_tokens": self.settings.max_demo_tokens}
+        retrieval = {
+            name: Retrieval(method="random", inputs=list(self.job.signatures[name].input_fields), pool=pool, **shared)
+            for name, pool in pools.items()
+            if pool
+        }
+        exemplars = ExemplarSet(demos={name: [] for name in pools}, retrieval=retrieval)
+        self.arena.variants[RANDOM] = self.arena.evaluator.admit(exemplars.apply(self.job.student))
+        super().confirm()
 
     def rank_pool(self) -> None:
         if not self._inherited:

@@ -54,7 +54,8 @@ def test_a_method_is_tested_with_k_demos_and_its_calls_are_counted(run, task, me
     assert all(demo < 5000 for demos, _ in prompts for demo in demos)
     assert {len(demos) for demos in tested} == {len(result.demos)}
     # A search may find that no demos do best.
-    expected = {0} if method in ("zero-shot", "plan-and-solve") else {0, K} if METHODS[method].plans_calls else {K}
+    searches = METHODS[method].plans_calls or method == "feeder"
+    expected = {0} if method in ("zero-shot", "plan-and-solve") else {0, K} if searches else {K}
     assert len(result.demos) in expected
     assert max(len(demos) for demos, _ in prompts) <= K
     if method != "random-pool":

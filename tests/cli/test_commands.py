@@ -91,7 +91,7 @@ def test_a_dry_run_sends_and_writes_nothing_and_covers_the_real_run(shotsmith, s
         rows,
         *served_by(server),
         "--checks",
-        100,
+        80,
         "--k",
         2,
         "--chain-of-thought",

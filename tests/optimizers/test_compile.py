@@ -99,7 +99,8 @@ def test_a_few_rows_are_enough_for_the_default_settings(kind, count):
     with dspy.context(lm=model(needs_a_demo), adapter=PlainAdapter()):
         compiled = optimizer.compile(dspy.Predict(Colour), trainset=make_rows(count))
     assert len(set(chosen(compiled))) == optimizer.k
-    assert compiled.report.improved
+    assert compiled.report.improved is None
+    assert "not enough rows to tell" in str(compiled.report)
     assert compiled.report is optimizer.report
 
 
@@ -197,7 +198,7 @@ def test_current_demos_are_a_baseline(kind):
     compiled = compile_with(kind, lm, student)
     assert compiled.report.baselines == {"no demos": 0, "the current demos": 1}
     assert compiled.report.improved is False
-    assert (chosen(compiled) == [900]) == (kind is not Feeder)
+    assert chosen(compiled) == [900]
 
 
 @every_optimizer
@@ -296,7 +297,7 @@ def test_the_report_prints_and_serialises(kind, capsys):
     lines = str(report).splitlines()
     assert lines[0] == f"{kind.__name__} on scripted/model: 3 demos."
     assert "not a held-out score" in lines[1]
-    assert lines[2] == "  The best set scores 1.000 where no demos score 0.000."
+    assert lines[2] == "  The winner scores 1.000 where no demos score 0.000."
     assert f"Cost: {len(lm.engine.prompts)} calls" in str(report)
     assert json.loads(json.dumps(report.to_dict()))["usd"] > 0
     assert f"{report.calls} calls" in capsys.readouterr().err

@@ -41,7 +41,7 @@ def test_a_runner_up_that_suits_the_target_wins_and_only_the_target_is_called(so
     source.set_lm(bound)
     moved = transfer(source, to=target, **CHECKED)
     assert (chosen(moved), moved.lm) == (favourite, None)
-    assert moved.report.gains == {"no demos": 1, "random demos": 1}
+    assert moved.report.gains == {"the copied demos": 1, "no demos": 1, "random demos": 1}
     assert "Demos from the source: 3 of 3." in str(moved.report)
     assert moved.report.calls == len(target.engine.prompts) <= 80
     assert not bound.engine.prompts

@@ -1,3 +1,4 @@
+import functools
 from collections import defaultdict
 
 import numpy as np
@@ -9,6 +10,7 @@ from shotsmith.optimizers.search.race import race
 from shotsmith.optimizers.search.race_regression import Regression
 
 
+@functools.cache
 def luck(*key):
     """A fixed uniform number for each key."""
     return np.random.default_rng(key).random()
@@ -29,10 +31,10 @@ class Meter:
         return max(0, self.budget - self.price * self.spent)
 
     def __call__(self, trials):
-        assert 0 < len(set(trials)) == len(trials) <= self.remaining()
-        self.batches.append(len(trials))
-        for demos, item in trials:
-            assert item not in self.items_of[demos]
+        new = [(demos, item) for demos, item in trials if item not in self.items_of[demos]]
+        assert len(set(new)) == len(new) <= self.remaining()
+        self.batches.append(len(new))
+        for demos, item in new:
             self.items_of[demos].add(item)
         outcomes = [self.outcome(*trial) for trial in trials]
         rows = [row if isinstance(row, tuple) else (float(row), np.nan, -1) for row in outcomes]
@@ -96,7 +98,6 @@ def test_keeps_its_rules_on_any_problem(seed):
         pool=pool,
         items=items,
         k=k if exact else None,
-        baselines=[(), (pool, pool + 1)],
         starts=[(0, 0), (pool,), tuple(range(k))],
         pool_labels=rng.integers(labels, size=pool),
         item_labels=rng.integers(labels, size=items),
@@ -104,17 +105,12 @@ def test_keeps_its_rules_on_any_problem(seed):
         max_length=max_length,
     )
     assert 1 <= len(set(last.ranking)) == len(last.ranking) <= 8
-    for demos in {*last.ranking, *(meter.items_of.keys() - {(), (pool, pool + 1)})}:
+    for demos in {*last.ranking, *meter.items_of}:
         assert all(type(demo) is int for demo in demos)
         assert 0 < len(demos) == len(set(demos) & set(range(pool)))
         assert len(demos) == k or not exact
         assert lengths[list(demos)].sum() <= max_length
         assert meter.items_of[demos] <= set(range(items))
-
-
-def test_a_baseline_that_is_the_only_possible_set_is_returned():
-    last, _ = run(some_demos_help, pool=1, k=1, baselines=[(), (0,)])
-    assert last.ranking == [(0,)]
 
 
 @pytest.mark.parametrize("budget", [600, 1000])
@@ -164,7 +160,6 @@ def test_keeps_the_money_when_sets_are_alike(outcome):
     last, meter = run(outcome, 1000)
     assert last.settled
     assert meter.spent < 450
-    assert len(meter.items_of[()] & meter.items_of[last.ranking[0]]) >= 16
 
 
 def test_usually_keeps_the_money_when_a_strong_model_errs_at_random():
@@ -178,20 +173,6 @@ def test_a_huge_budget_stops_when_the_items_can_tell_no_more():
     last, meter = run(some_demos_help, 10**6, items=20)
     assert last.settled
     assert meter.spent <= 600
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_baselines_meet_the_winner_and_a_close_one_stays(seed):
-    current = (100, 101)
-    last, meter = run(
-        lambda demos, item: demos == current or (demos != () and some_demos_help(demos, item)),
-        1000,
-        seed=seed,
-        baselines=[(), current],
-    )
-    assert current not in last.ranking
-    hopeless, close = (meter.items_of[demos] & meter.items_of[last.ranking[0]] for demos in [(), current])
-    assert 16 <= len(hopeless) == len(meter.items_of[()]) < len(close)
 
 
 def test_a_good_start_wins_and_a_bad_one_does_not():
@@ -208,8 +189,8 @@ def test_the_size_is_searched_and_a_tie_goes_to_the_shorter_prompt():
 
 def test_few_demos_cover_as_many_of_many_labels_as_they_can():
     labels = np.minimum(np.random.default_rng(0).geometric(0.15, 200), 41) - 1
-    last, _ = run(lambda demos, item: item % 2, k=6, pool_labels=labels[:100], item_labels=labels)
-    assert len(set(labels[list(last.ranking[0])])) == 6
+    last, meter = run(some_demos_help, k=6, pool_labels=labels[:100], item_labels=labels)
+    assert {len(set(labels[list(demos)])) for demos in [*last.ranking, *meter.items_of]} == {6}
 
 
 def test_regression_does_not_credit_a_set_with_its_easy_items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .checks import Check, Demos, Results, Trial
+from .checks import Check, Demos, Trial
 from .race_model import Model
 from .race_moves import Moves, place_in_label
 
@@ -29,17 +29,17 @@ OPTIMISM = 2.0
 SETTLING_CHECKS, SETTLING_PRIZES = (120, 400), (0.005, 0.035)
 """The race settles when the model's prize is below the line through these. Early on it takes surer signs."""
 
-BASELINE_ITEMS = 20
-"""How many of the winner's items a baseline gets when it is plainly behind."""
+SETTLING_BATCH = 60
+"""The checks of the last round, once the race has settled."""
 
-Record = dict[Trial, tuple[float, float, int]]
+Record = dict[Trial, float]
 
 
 class Standing(NamedTuple):
     """The state of the race after a round."""
 
     ranking: list[Demos]
-    """The leading sets, best first. Baselines are not among them."""
+    """The leading sets, best first."""
 
     settled: bool
     """True on a last standing that leaves budget unspent because more checks are not worth their cost."""
@@ -53,7 +53,6 @@ def race(
     k: int | None,
     remaining: Callable[[], int],
     rng: np.random.Generator,
-    baselines: Sequence[Demos] = ((),),
     starts: Sequence[Demos] = (),
     pool_labels: np.ndarray | None = None,
     item_labels: np.ndarray | None = None,
@@ -64,7 +63,6 @@ def race(
 
     No batch holds more new trials than `remaining()`. Sets have `k` demos, or any number if it is None, and their
     `lengths` sum to at most `max_length`. Those of `starts` that keep these rules enter the first round.
-    `baselines` cannot win: they are checked on some of the winner's items, so that the caller can compare them.
     """
     if pool_labels is None or item_labels is None:
         pool_labels, item_labels = np.zeros(pool, int), np.zeros(items, int)
@@ -76,24 +74,20 @@ def race(
     record: Record = {}
 
     entrants = [*filter(moves.allows, starts), *(moves.fresh() for _ in range(2 * PROPOSALS))]
-    queue = [demos for demos in dict.fromkeys(entrants) if demos not in baselines] or entrants[:1]
+    queue = list(dict.fromkeys(entrants))
     ranking, settled = queue[:1], False
     done, left = 0, _rounds(max(0, min(remaining(), limit)))
     while left and (budget := min(remaining(), limit - len(record))) > 0:
         if done:
             yield Standing(ranking[:RANKED], settled=False)
         left = min(left, max(1, budget // SMALLEST_BATCH))
-        guests = baselines if left <= 2 else ()
-        reserved = min(BASELINE_ITEMS * len(baselines), budget // 4) if left > 1 else 0
-        batch = (budget - reserved) // left
-        depth = max(1, min(items, _depth(batch, done, left), batch // (2 + len(guests))))
+        batch = budget // left
+        depth = max(1, min(items, _depth(batch, done, left), batch // 2))
         window, upcoming = upcoming[:depth].tolist(), np.roll(upcoming, -depth)
 
-        # The leader goes first, then any baselines, then as many of the queue as the batch holds.
-        entries = {ranking[0]: window}
-        for demos in [*guests, *queue]:
-            entries.setdefault(demos, _share(window, _gaps(ranking[0], demos, record)) if demos in guests else window)
-        room = min(budget, batch + depth // 2 + (reserved if guests else 0))
+        # The leader goes first, then as many of the queue as the batch holds.
+        entries = dict.fromkeys([ranking[0], *queue], window)
+        room = min(budget, batch + depth // 2)
         if room > 3.5 * WAVE and left > 2:
             room = min(budget, WAVE * round(room / WAVE))
             field, trials = _fill(entries, record, room + depth - 1)
@@ -101,24 +95,24 @@ def race(
         else:
             field, trials = _fill(entries, record, room)
         settled = budget < remaining() or 2 * len(trials) < batch
-        if trials:
-            record.update(zip(trials, zip(*check(trials), strict=True), strict=True))
+        raced = [*record, *trials]
+        results = check(raced)  # all of them, since a new lowest score moves those that had no answer
+        record = dict(zip(raced, results.scores, strict=True))
         done, left = done + 1, left - 1
 
-        raced = [trial for trial in record if trial[0] not in baselines or trial[0] == ranking[0]]
         tried = list(dict.fromkeys(demos for demos, _ in raced))
         proposals = _propose(moves, ranking, mutate=2 * done > left) if left > 2 else []
-        sets = list(dict.fromkeys(tried + [demos for demos in proposals if demos not in baselines]))
-        belief = model.believe(sets, raced, Results(*map(np.array, zip(*map(record.get, raced), strict=True))))
+        sets = list(dict.fromkeys(tried + proposals))
+        belief = model.believe(sets, raced, results)
         ranking = _best_first(tried, belief.values[: len(tried)])
         queue = _best_first(sets, belief.values + OPTIMISM * belief.doubts)
 
         if left < 2:
-            # The winner must have met the baselines, so it comes from the sets that have just raced.
+            # The winner comes from the sets that have just had the most items.
             ranking.sort(key=lambda demos: demos not in field)
             queue = [demos for demos in queue if demos in field]
         elif belief.prize < np.interp(len(record), SETTLING_CHECKS, SETTLING_PRIZES, left=0):
-            left, limit, queue = 1, min(limit, len(record) + BASELINE_ITEMS * (3 + len(baselines))), ranking
+            left, limit, queue = 1, min(limit, len(record) + SETTLING_BATCH), ranking
         if not left and k is None:
             equals = [demos for demos in ranking if demos in field and _gaps(ranking[0], demos, record).sum() <= 0]
             winner = min(equals, key=lambda demos: lengths[list(demos)].sum())
@@ -138,12 +132,6 @@ def _depth(batch: int, done: int, left: int) -> int:
     first, last = 2 * scale, batch / (3 * scale)
     progress = done / (done + left - 1) if done + left > 1 else 0.5
     return int(first * (last / first) ** progress)
-
-
-def _share(window: list[int], gaps: np.ndarray) -> list[int]:
-    """A baseline's items: the whole window if it is within a standard error of the leader, else what it is owed."""
-    close = gaps.size and gaps.mean() <= gaps.std() / math.sqrt(gaps.size)
-    return window if close else window[: max(0, BASELINE_ITEMS - gaps.size)]
 
 
 def _fill(entries: dict[Demos, list[int]], record: Record, room: int) -> tuple[set[Demos], list[Trial]]:
@@ -170,7 +158,7 @@ def _propose(moves: Moves, ranking: list[Demos], *, mutate: bool) -> list[Demos]
 def _gaps(leader: Demos, other: Demos, record: Record) -> np.ndarray:
     """The leader's score less the other's, on each item that both have had."""
     shared = [item for demos, item in record if demos == other and (leader, item) in record]
-    return np.array([record[leader, item][0] - record[other, item][0] for item in shared])
+    return np.array([record[leader, item] - record[other, item] for item in shared])
 
 
 def _best_first(sets: list[Demos], values: np.ndarray) -> list[Demos]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .checks import Demos
+from .subsets import MANY_LABELS, cover_labels
 
 COVERING = 0.7
 """The share of fresh sets that cover as many labels as they can. The rest let the evidence say otherwise."""
@@ -12,14 +13,15 @@ FROM_POOL, FROM_DONOR = 0.55, 0.3
 
 
 class Moves:
-    """Draws sets that have an allowed size, repeat no demo and fit `max_length`."""
+    """Draws sets that have an allowed size, repeat no demo, fit `max_length` and, if labels are many, cover them."""
 
     def __init__(
         self, labels: np.ndarray, lengths: np.ndarray, k: int | None, max_length: float, rng: np.random.Generator
     ) -> None:
         self.labels, self.lengths, self.max_length, self.rng = labels, lengths, max_length, rng
         most_that_fit = int((np.sort(lengths).cumsum() <= max_length).sum())
-        most_wanted = int(np.clip(len(np.unique(labels)), 12, 48))
+        self._label_count = len(np.unique(labels))
+        most_wanted = int(np.clip(self._label_count, 12, 48))
         self.sizes = range(k, k + 1) if k is not None else range(1, max(1, min(most_that_fit, most_wanted)) + 1)
 
     def allows(self, demos: Demos) -> bool:
@@ -33,7 +35,7 @@ class Moves:
         drawn = self.rng.choice(len(self.labels), min(len(self.labels), 4 * size), replace=False)
         if self.rng.random() < COVERING:
             drawn = drawn[np.argsort(place_in_label(self.labels[drawn]), kind="stable")]
-        return self._shortened(self.rng.permutation(drawn[:size]).tolist())
+        return self._within_rules(self.rng.permutation(drawn[:size]).tolist())
 
     def mutant(self, parent: Demos, donor: Demos) -> Demos:
         """The parent with one demo moved, swapped, added or dropped."""
@@ -50,14 +52,16 @@ class Moves:
             demos.insert(place, newcomer)
         else:
             demos[slot] = newcomer
-        return self._shortened(demos)
+        return self._within_rules(demos)
 
-    def _shortened(self, demos: list[int]) -> Demos:
+    def _within_rules(self, demos: list[int]) -> Demos:
         while (lengths := self.lengths[demos]).sum() > self.max_length:
             shorter = np.setdiff1d(np.flatnonzero(self.lengths < lengths.max()), demos)
             if not shorter.size:
                 break  # These are the shortest there are, and only rounding put them over.
             demos[lengths.argmax()] = int(self.rng.choice(shorter))
+        if self._label_count > MANY_LABELS:
+            return cover_labels(tuple(demos), self.labels, self.lengths, self.max_length)
         return tuple(demos)
 
 

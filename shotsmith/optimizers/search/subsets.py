@@ -15,6 +15,9 @@ Lengths = Sequence[int] | np.ndarray | None
 
 KMEANS_STEPS = 25
 
+MANY_LABELS = 10
+"""Up to this many, a search learns for itself which labels need a demo. With more, its sets must cover them."""
+
 
 def grow(
     size: int, k: int, choose: Callable[[list[int], np.ndarray], int], lengths: Lengths, max_length: float
@@ -29,6 +32,18 @@ def grow(
         chosen.append(int(choose(chosen, np.flatnonzero(free & (costs <= max(room, shortest[later]))))))
         free[chosen[-1]] = False
     return tuple(chosen)
+
+
+def cover_labels(demos: Demos, labels: np.ndarray, lengths: np.ndarray, max_length: float) -> Demos:
+    """Swap each demo of a repeated label for the next row of a missing one that fits."""
+    chosen = np.array(demos)
+    for place, demo in enumerate(demos):
+        if labels[demo] in labels[chosen[:place]]:
+            room = max_length - lengths[chosen].sum() + lengths[demo]
+            spare = np.flatnonzero(~np.isin(labels, labels[chosen]) & (lengths <= room))
+            if spare.size:
+                chosen[place] = spare[np.searchsorted(spare, demo) % spare.size]
+    return tuple(chosen.tolist())
 
 
 def clusters(vectors: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
