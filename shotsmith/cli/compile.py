@@ -41,20 +41,25 @@ def run(
     out: Out = OUT,
 ) -> None:
     """Find the best demos for a file of labelled rows, and test them on rows held out."""
-    from shotsmith.cli import held_out, outputs
+    from shotsmith.cli.held_out import HeldOutTest, score_and_save
     from shotsmith.cli.models import connected, shared_budget
+    from shotsmith.cli.outputs import COMPILED_FILES, OutFolder
+    from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
     from shotsmith.programs.exemplars import ExemplarSet
 
-    output, task = Output(options.as_json), load_task(file, task_options)
-    train, test_rows = task.hold_out(test_size, seed)
+    output = Output(options.as_json)
+    folder = OutFolder(out, COMPILED_FILES, output)
+    folder.protect(file)
+    task = load_task(file, task_options)
+    split = hold_out(task, test_size, seed)
+    train, task.spec.split = split.train, split.spec
     output.say("\n".join(task.description))
-    output.say(f"Model: {options.model}. Training on {len(train):,} rows; {len(test_rows):,} are held out.\n")
+    output.say(f"Model: {options.model}. Training on {len(train):,} rows; {len(split.test):,} are held out.\n")
     demos = {"k": _size(k, optimizer), "seed": seed, "max_demo_tokens": max_demo_tokens}
     with connected(options) as access:
         random_demos = demos | {"k": demos["k"] or min(6, len(train))}
-        contenders = 2 if retriever else 1
-        test = held_out.HeldOutTest(task, train, test_rows, access, contenders=contenders, votes=votes, **random_demos)
+        test = HeldOutTest(task, split, access, contenders=2 if retriever else 1, votes=votes, **random_demos)
         settings = demos | {"retriever": retriever}
         search = _optimizer(optimizer, task.metric, checks, test.checks_left, settings | access.as_keywords())
         estimate = (search.estimate(task.program, train) + test.estimate()).within(access.budget)
@@ -62,19 +67,14 @@ def run(
             output.estimate(estimate)
             return
         budget = shared_budget(access, estimate)
-        outputs.require_writable(out)
+        folder.require_writable()
         compiled = search.compile(task.program, train)
-        files = outputs.save_program(compiled, task.recipe, out)
-        output.say(f"{search.report}\n")
         programs = {"compiled": compiled}
         if retriever:
-            programs = {
-                "static set": ExemplarSet(demos=ExemplarSet.from_program(compiled).demos).apply(compiled),
-                **programs,
-            }
-        comparison = test.run(programs)
-    output.say(held_out.describe(comparison, "compiled"))
-    outputs.finish(output, out, files, budget, search=search.report, test=comparison)
+            static = ExemplarSet(demos=ExemplarSet.from_program(compiled).demos).apply(compiled)
+            programs = {"static set": static, **programs}
+        assert search.report
+        score_and_save(test, programs, search.report, task.spec, folder, budget)
 
 
 command = with_option_groups(run)

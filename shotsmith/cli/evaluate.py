@@ -3,15 +3,18 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
-from shotsmith.cli.options import OUT, File, ModelOptions, TaskOptions, Votes, with_option_groups
+from shotsmith.cli.options import OUT, File, ModelOptions, TaskOptions, Votes, was_given, with_option_groups
 from shotsmith.cli.terminal import Output
 from shotsmith.errors import InputError
+
+SCORES_FILE = "scores.json"
 
 
 @with_option_groups
 def command(
+    context: Context,
     file: File,
     options: ModelOptions,
     task_options: TaskOptions,
@@ -19,39 +22,51 @@ def command(
     votes: Votes = 1,
     out: Annotated[Path | None, Option(help="A folder for the scores.  [default: print them only]")] = None,
 ) -> None:
-    """Score saved demos on a file of labelled rows, beside no demos."""
-    from shotsmith.cli import held_out, outputs
+    """Score saved demos on a file of labelled rows, beside no demos. Rows that they were made from are left out."""
+    from shotsmith.cli.held_out import NO_DEMOS, without_demos
     from shotsmith.cli.models import adapter_name, connected
+    from shotsmith.cli.outputs import OutFolder, exemplars_path
+    from shotsmith.cli.spec import TaskSpec, model_named_by
+    from shotsmith.cli.splits import UsedRows
     from shotsmith.cli.task import load_task
     from shotsmith.optimizers.comparison import estimate_comparison, run_comparison
+    from shotsmith.programs.exemplars import ExemplarSet
     from shotsmith.programs.self_consistency import SelfConsistency
     from shotsmith.storage import write_document
 
-    output, saved = Output(options.as_json), outputs.load_exemplars(exemplars)
-    recipe = saved.origin.get("task", {})
-    task = load_task(file, task_options, recipe)
+    output, saved = Output(options.as_json), ExemplarSet.load(exemplars_path(exemplars))
+    if folder := out and OutFolder(out, (SCORES_FILE,), output):
+        folder.protect(file, exemplars_path(exemplars))
+    if not was_given(context, "model"):
+        options.model = model_named_by(saved.origin)
+    task = load_task(file, task_options, TaskSpec.of(saved.origin))
+    used = UsedRows.of(saved, task)
+    if not (rows := used.unused(task.rows)):
+        raise InputError("These demos were made from every row of this file. Score them on other rows.")
+    notes = [used.caveat] if used.caveat else []
+    if left_out := len(task.rows) - len(rows):
+        notes.append(f"Left out {left_out:,} rows that these demos were made from. The other {len(rows):,} are scored.")
     output.say("\n".join([*task.description, f"Model: {options.model}."]))
-    rows = task.held_out_by(recipe)
-    if rows is None:
-        rows = task.rows
-    elif rows:
-        output.say(f"These demos were chosen on this file, so only the {len(rows):,} rows held out then are scored.")
-    else:
-        raise InputError("These demos were chosen on every row of this file. Score them on other rows.")
     options.adapter = options.adapter or adapter_name(saved.adapter)
     with connected(options) as access:
         compiled = saved.apply(task.program, cache_dir=options.cache_dir)
-        programs = {held_out.NO_DEMOS: held_out.without_demos(task.program), "compiled": compiled}
+        programs = {NO_DEMOS: without_demos(task.program), "compiled": compiled}
         if votes > 1:
             programs[f"compiled, {votes} votes"] = SelfConsistency(compiled, n=votes)
         if options.dry_run:
+            output.say("\n".join(notes))
             output.estimate(estimate_comparison(programs, rows, task.metric, access).within(access.budget))
             return
-        if out:
-            outputs.require_writable(out)
+        if folder:
+            folder.require_writable()
         comparison = run_comparison(programs, rows, task.metric, access)
+    comparison.notes += notes
     output.say(f"\n{comparison}")
-    if out:
-        write_document(out / "scores.json", "scores", 1, comparison.to_dict())
-        output.say(f"Wrote {out / 'scores.json'}.")
-    output.result(comparison.to_dict())
+    if not comparison.rows:
+        raise InputError("The cap is too small to score one row. Raise it.")
+    scores = comparison.to_dict()
+    if folder:
+        folder.write(
+            lambda draft: write_document(draft / SCORES_FILE, "scores", 1, scores), checked=not comparison.cut_short
+        )
+    output.result(scores)

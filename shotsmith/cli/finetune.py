@@ -27,6 +27,7 @@ def command(
 ) -> None:
     """Mine a pool, tune a local model on it, and test the model on rows held out."""
     from shotsmith.cli.models import connected, shared_budget
+    from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
     from shotsmith.models.tuning import Tuning
     from shotsmith.optimizers.bilevel import TuningJob
@@ -34,7 +35,7 @@ def command(
     given = {"lora": lora, "epochs": epochs, "learning_rate": learning_rate, "batch_size": batch_size}
     tuning = Tuning(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
     output, task = Output(options.as_json), load_task(file, task_options)
-    train, test = task.hold_out(test_size, seed)
+    train, test, *_ = hold_out(task, test_size, seed)
     output.say("\n".join(task.description))
     output.say(f"Model: {options.model}. Training on {len(train):,} rows; {len(test):,} are held out.\n")
     with connected(options) as access:

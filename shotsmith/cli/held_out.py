@@ -1,5 +1,6 @@
 """The test on held-out rows that ends `compile` and `transfer`, and its share of the budget."""
 
+import functools
 import math
 import zlib
 from collections.abc import Mapping
@@ -7,13 +8,17 @@ from typing import Any
 
 import dspy
 
+from shotsmith.cli.outputs import OutFolder, require_checks, save_program
+from shotsmith.cli.spec import TaskSpec
+from shotsmith.cli.splits import Split
 from shotsmith.cli.task import FileTask
 from shotsmith.optimizers.arena import checks_within
 from shotsmith.optimizers.baselines import RandomSet
 from shotsmith.optimizers.comparison import Comparison, estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
-from shotsmith.oracles.requests.budget import Cost
+from shotsmith.oracles.requests.budget import Budget, Cost
+from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import content_key
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import run_program, with_demos
@@ -21,7 +26,7 @@ from shotsmith.programs.structure import run_program, with_demos
 NO_DEMOS, RANDOM = "no demos", "random demos"
 _RANDOM_SETS = 5
 _RANDOM_POOL = 500
-_SHARE = 0.4  # of a tight budget; the search gets the rest
+_SHARE = 0.4  # of a tight budget; the search plans for the rest
 
 
 class _Rotation(dspy.Module):
@@ -41,49 +46,44 @@ def without_demos(program: dspy.Module) -> dspy.Module:
 
 
 class HeldOutTest:
-    """Scores `contenders` programs beside no demos and random demos. Under a tight cap it takes fewer rows."""
+    """Scores `contenders` programs beside no demos and random demos, on as many rows as the caps allow."""
 
     def __init__(
-        self,
-        task: FileTask,
-        train: list[dspy.Example],
-        test: list[dspy.Example],
-        access: Access,
-        *,
-        contenders: int,
-        votes: int = 1,
-        **demos: Any,
+        self, task: FileTask, split: Split, access: Access, *, contenders: int, votes: int = 1, **demos: Any
     ) -> None:
         """`demos` are the `k`, `seed` and `max_demo_tokens` of the random sets."""
-        self._task, self._pool, self._access, self._votes = task, train[:_RANDOM_POOL], access, votes
+        self._task, self._pool, self._access, self._votes = task, split.train[:_RANDOM_POOL], access, votes
+        self.rows = split.test
         quiet: dict[str, Any] = access.as_keywords() | {"progress": False}
         first = demos.pop("seed") * _RANDOM_SETS
         self._random = [RandomSet(task.metric, seed=first + i, **demos, **quiet) for i in range(_RANDOM_SETS)]
-        self._programs = 2 + contenders
+        self._checks_a_row = (2 + contenders) * votes
         self._sample = self._pool[: self._random[0].k]
         self._traces = self._random[0].estimate(task.program, self._pool).times(_RANDOM_SETS, _RANDOM_SETS)
-        each = self._cost_of(train[:5]).expected
-        per_check = {name: getattr(each, name) / len(train[:5]) for name in Cost.__slots__}
-        affordable = checks_within(access.budget_in_force().limits, self._traces.expected, per_check)
-        room = affordable * _SHARE / (self._programs * votes) if access.is_capped else math.inf
-        self.rows = test[: int(min(len(test), room))]
-        left = affordable - len(self.rows) * self._programs * votes
-        self.checks_left: int | None = max(1, int(left)) if access.is_capped and left < math.inf else None
+        each = self._cost_of(self._pool[:5]).expected
+        self._per_check = {name: getattr(each, name) / len(self._pool[:5]) for name in Cost.__slots__}
+        affordable = checks_within(access.budget_in_force().limits, self._traces.expected, self._per_check)
+        left = affordable - min(len(self.rows) * self._checks_a_row, affordable * _SHARE)
+        self.checks_left: int | None = max(1, int(left)) if access.is_capped and affordable < math.inf else None
         """What the caps leave for the search, if they bind."""
 
     def estimate(self) -> Estimate:
-        checks = self._programs * self._votes
+        checks = self._checks_a_row
         return self._traces + self._cost_of(self.rows).times(checks, checks) if self.rows else Estimate(Cost(), Cost())
 
-    def run(self, contenders: Mapping[str, dspy.Module]) -> Comparison | None:
-        if not self.rows:
+    def run(self, contenders: Mapping[str, dspy.Module], search: Spending) -> Comparison | None:
+        """The test gets all that the search left. A cap on calls sets its size, and any other ends it when it binds."""
+        calls = self._access.budget_in_force().limits.get("calls", math.inf)
+        # The search's requests count even if they were cached, so that the same command tests the same rows.
+        room = (calls - search.needed - self._traces.calls) / (self._checks_a_row * max(1, self._per_check["calls"]))
+        if not (rows := self.rows[: int(max(0, min(len(self.rows), room)))]):
             return None
         blank = without_demos(self._task.program)
         rotation = _Rotation([optimizer.compile(blank, self._pool) for optimizer in self._random])
         programs = {NO_DEMOS: blank, RANDOM: rotation, **contenders}
         if self._votes > 1:
             programs = {name: SelfConsistency(program, n=self._votes) for name, program in programs.items()}
-        return run_comparison(programs, self.rows, self._task.metric, self._access)
+        return run_comparison(programs, rows, self._task.metric, self._access)
 
     def _cost_of(self, rows: list[dspy.Example]) -> Estimate:
         """One program, with some demos, on these rows."""
@@ -92,11 +92,33 @@ class HeldOutTest:
         return estimate_comparison({"": program}, rows, self._task.metric, self._access)
 
 
-def describe(test: Comparison | None, best: str) -> str:
-    if test is None:
-        return "No rows were tested, so no gain is claimed. Hold some out with --test-size, or raise the cap."
-    if not test.rows:
-        return "The cap was reached before the test, so no gain is claimed. Run the same command again to resume."
+def score_and_save(
+    test: HeldOutTest,
+    contenders: Mapping[str, dspy.Module],
+    search: Spending,
+    spec: TaskSpec,
+    out: OutFolder,
+    budget: Budget,
+) -> None:
+    """The last contender is the result. It is paid for, so it is saved even if the test fails."""
+    require_checks(search)
+    out.output.say(f"{search}\n")
+    *_, (name, result) = contenders.items()
+    comparison, checked = None, False
+    try:
+        comparison = test.run(contenders, search)
+        out.output.say(_describe(comparison, name, len(test.rows)))
+        checked = bool(comparison and comparison.rows) if test.rows else not search.cut_short
+    finally:
+        save = functools.partial(save_program, result, spec, checked=checked)
+        out.finish(save, budget, checked=checked, search=search, test=comparison)
+
+
+def _describe(test: Comparison | None, best: str, held_out: int) -> str:
+    if not held_out:
+        return "No rows were held out, so no gain is claimed. Hold some out with --test-size."
+    if not (test and test.rows):
+        return f"The cap left no room to test the {held_out:,} held-out rows, so no gain is claimed. Raise it."
     lines = [f"Held-out test. {test.table()}"]
     gain = test.gain(best, over=RANDOM)
     scale, unit = (100, " points") if all(0 <= score <= 1 for score in test[best].scores) else (1, "")
@@ -105,6 +127,7 @@ def describe(test: Comparison | None, best: str) -> str:
     lines.append(f"Gain of {best} over {RANDOM}: {mean}{unit} ({low} to {high}){noise}.")
     if test.unanswerable:
         lines.append(f"{sum(test.unanswerable.values()):,} replies had no usable answer, and count as wrong.")
-    if test.cut_short:
-        lines.append("The cap cut the test short. Run the same command again to resume.")
+    if test.rows < held_out:
+        remedy = "Run the same command again to resume." if test.cut_short else "Raise it to test them all."
+        lines.append(f"The cap left room for only {test.rows:,} of the {held_out:,} held-out rows. {remedy}")
     return "\n".join(lines)

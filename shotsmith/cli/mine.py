@@ -3,16 +3,17 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
-from shotsmith.cli.options import OUT, File, ModelOptions, Out, Rounds, Seed, TaskOptions, with_option_groups
+from shotsmith.cli.options import OUT, File, ModelOptions, Out, Rounds, Seed, TaskOptions, was_given, with_option_groups
 from shotsmith.cli.terminal import Output
 
-POOL_FILE, ROWS_FILE, CHAT_FILE = "pool.json", "pool.jsonl", "chat.jsonl"
+POOL_FILE, ROWS_FILE, CHAT_FILE, EARLIER_FILE = "pool.json", "pool.jsonl", "chat.jsonl", "pool-before-update.json"
 
 
 @with_option_groups
 def command(
+    context: Context,
     file: File,
     options: ModelOptions,
     task_options: TaskOptions,
@@ -32,8 +33,9 @@ def command(
     """Mine the rows that stand for all the others (FEEDER), for retrieval or fine-tuning."""
     import json
 
-    from shotsmith.cli import outputs
     from shotsmith.cli.models import connected, shared_budget
+    from shotsmith.cli.outputs import REPORT_FILE, OutFolder, origin_with, require_checks
+    from shotsmith.cli.spec import TaskSpec, model_named_by
     from shotsmith.cli.task import load_task
     from shotsmith.optimizers.feeder import Feeder
     from shotsmith.optimizers.pool import Pool
@@ -42,8 +44,12 @@ def command(
     from shotsmith.storage import write_text
 
     output = Output(options.as_json)
+    folder = OutFolder(out, (POOL_FILE, ROWS_FILE, CHAT_FILE, EARLIER_FILE, REPORT_FILE), output)
+    folder.protect(file)
     earlier = Pool.load(update / POOL_FILE if update.is_dir() else update) if update else None
-    task = load_task(file, task_options, earlier.origin.get("task") if earlier else None)
+    if earlier is not None and not was_given(context, "model"):
+        options.model = model_named_by(earlier.origin)
+    task = load_task(file, task_options, None if earlier is None else TaskSpec.of(earlier.origin))
     output.say("\n".join([*task.description, f"Model: {options.model}.\n"]))
     with connected(options) as access:
         feeder = Feeder(
@@ -61,14 +67,20 @@ def command(
             output.estimate(estimate)
             return
         budget = shared_budget(access, estimate)
-        outputs.require_writable(out)
+        folder.require_writable()
         pool = feeder.mine(task.program, task.rows, update=earlier)
-        pool.origin["task"] = task.recipe
-        pool.save(out / POOL_FILE)
-        write_text(out / ROWS_FILE, "".join(json.dumps(stored(row), ensure_ascii=False) + "\n" for row in pool))
-        files = [POOL_FILE, ROWS_FILE]
-        if len(task.program.predictors()) == 1:  # a chat example is one predictor's exchange
-            write_chat_jsonl(out / CHAT_FILE, task.program, pool)
-            files.append(CHAT_FILE)
-    output.say(pool.report)
-    outputs.finish(output, out, files, budget, search=pool.report)
+        assert pool.report
+        require_checks(pool.report)
+        output.say(pool.report)
+        checked = not pool.report.cut_short
+        pool.origin = origin_with(pool.origin, task.spec, checked=checked)
+
+        def save(draft: Path) -> None:
+            pool.save(draft / POOL_FILE)
+            write_text(draft / ROWS_FILE, "".join(json.dumps(stored(row), ensure_ascii=False) + "\n" for row in pool))
+            if len(task.program.predictors()) == 1:  # a chat example is one predictor's exchange
+                write_chat_jsonl(draft / CHAT_FILE, task.program, pool)
+            if earlier is not None:  # --out may be the very folder that is updated
+                earlier.save(draft / EARLIER_FILE)
+
+        folder.finish(save, budget, checked=checked, search=pool.report)

@@ -55,12 +55,18 @@ class ModelOptions:
 @dataclass
 class TaskOptions:
     inputs: Annotated[list[str] | None, Option("--input", help="An input column; repeat it for more.")] = None
-    output: Annotated[str | None, Option(help="The output column.  [default: the last]")] = None
+    outputs: Annotated[list[str] | None, Option("--output", help="An output column; repeat it for more.")] = None
     instructions: Annotated[str | None, Option(help="The task's wording.")] = None
     encoding: Annotated[str | None, Option(help="The file's text encoding, if it is misread.")] = None
     chain_of_thought: Annotated[bool, Option("--chain-of-thought", help="Reason before answering.")] = False
     program: Annotated[str | None, Option(metavar="MODULE:NAME", help="Your own DSPy program.")] = None
-    metric: Annotated[str | None, Option(metavar="MODULE:NAME", help="Your own metric.")] = None
+    metric: Annotated[str | None, Option(metavar="MODULE:NAME", help="Your own metric, or exact.")] = None
+
+
+def was_given(context: typer.Context, option: str) -> bool:
+    """Whether the user typed an option, which may have its default value all the same."""
+    source = context.get_parameter_source(option)
+    return source is not None and source.name != "DEFAULT"
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,65 +1,115 @@
-"""What commands write into `--out`."""
+"""What commands write into `--out`. Its files change together, and never from a checked result to an unchecked one."""
 
+import contextlib
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import dspy
 
+from shotsmith.cli.spec import TaskSpec
 from shotsmith.cli.terminal import Output
-from shotsmith.errors import StorageError
+from shotsmith.errors import InputError, StorageError
 from shotsmith.oracles.progress import dollars
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.structure import clone
-from shotsmith.storage import write_document, write_text
+from shotsmith.storage import read_json, replacing, write_document
 
 EXEMPLARS_FILE, PROGRAM_FILE, REPORT_FILE = "exemplars.json", "program.json", "report.json"
+COMPILED_FILES = (EXEMPLARS_FILE, PROGRAM_FILE, REPORT_FILE)
+UNCHECKED_FOLDER = "unchecked"
 
 
-def require_writable(out: Path) -> None:
-    """Called before anything is paid for."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise StorageError(f"Cannot write in the folder {out}: {error.strerror}. Choose another --out.") from None
+@dataclass
+class OutFolder:
+    path: Path
+    names: tuple[str, ...]
+    """Every file that the command may write. The first is the result itself."""
+    output: Output
+
+    def protect(self, *inputs: Path | None) -> None:
+        """Refuse if the command would replace one of its inputs."""
+        targets = [folder / name for folder in (self.path, self.path / UNCHECKED_FOLDER) for name in self.names]
+        for given in filter(None, inputs):
+            if given.exists() and any(target.exists() and target.samefile(given) for target in targets):
+                raise InputError(f"--out {self.path} would replace {given}, which this command reads. Choose another.")
+
+    def require_writable(self) -> None:
+        """Called before anything is paid for."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise StorageError(f"Cannot write in {self.path}: {error.strerror}. Choose another --out.") from None
+        if folders := [name for name in self.names if (self.path / name).is_dir()]:
+            raise StorageError(f"{self.path / folders[0]} is a folder, and a file must go there. Choose another --out.")
+
+    def write(self, fill: Callable[[Path], None], *, checked: bool) -> list[str]:
+        """Replace the result by the files that `fill` writes in the folder that it is given. Returns their paths."""
+        folder = self.path
+        if not checked and self._holds_a_checked_result():
+            folder /= UNCHECKED_FOLDER
+            self.output.say(f"This result is not fully checked, so the one in {self.path} stays as it was.")
+        with replacing(folder, stale=self.names if (folder / self.names[0]).exists() else ()) as draft:
+            fill(draft)
+            names = [name for name in self.names if (draft / name).exists()]
+        self.output.say(f"Wrote {', '.join(names)} in {folder}.")
+        return [str(folder / name) for name in names]
+
+    def finish(self, fill: Callable[[Path], None], budget: Budget, *, checked: bool, **parts: Spending | None) -> None:
+        """Write a result with the whole command's cost and each part's report, and print that."""
+        reports = {name: part for name, part in parts.items() if part is not None}
+        usd = None if any(report.usd is None for report in reports.values()) else budget.spent.usd
+        cached = sum(report.cached for report in reports.values())
+        content = {
+            "calls": budget.spent.calls,
+            "cached": cached,
+            "usd": usd,
+            "cut_short": any(report.cut_short for report in reports.values()),
+            "checked": checked,
+            **{name: report.to_dict() for name, report in reports.items()},
+        }
+
+        def with_report(draft: Path) -> None:
+            fill(draft)
+            write_document(draft / REPORT_FILE, "report", 1, content)
+
+        self.output.say(f"\nIn all: {budget.spent.calls:,} calls, {cached:,} cache hits, {dollars(usd)}.")
+        self.output.result({**content, "files": self.write(with_report, checked=checked)})
+
+    def _holds_a_checked_result(self) -> bool:
+        """In doubt it does, since that loses nothing."""
+        result = self.path / self.names[0]
+        with contextlib.suppress(InputError, AttributeError):
+            document = read_json(result)
+            origin = document.get("origin", {})
+            return bool(origin.get("checked", not (document.get("cut_short") or "copied_unverified_to" in origin)))
+        return result.exists()
+
+
+def require_checks(spending: Spending) -> None:
+    """A run in which the cap let nothing be checked has no result."""
+    if not spending.checks and spending.stop_reason == "budget":
+        notes = [note for note in spending.notes if note.startswith("Nothing was sent")]
+        raise InputError(" ".join(["The cap is too small to check one row, so nothing was written. Raise it.", *notes]))
 
 
 def exemplars_path(path: Path) -> Path:
     return path / EXEMPLARS_FILE if path.is_dir() else path
 
 
-def load_exemplars(path: Path) -> ExemplarSet:
-    return ExemplarSet.load(exemplars_path(path))
+def origin_with(origin: dict[str, Any], spec: TaskSpec, *, checked: bool) -> dict[str, Any]:
+    return {**origin, "checked": checked, "task": spec.model_dump(exclude_none=True)}
 
 
-def save_program(compiled: dspy.Module, recipe: dict[str, Any], out: Path) -> list[str]:
+def save_program(compiled: dspy.Module, spec: TaskSpec, folder: Path, *, checked: bool) -> None:
     exemplars = ExemplarSet.from_program(compiled)
-    exemplars.model_copy(update={"origin": {**exemplars.origin, "task": recipe}}).save(out / EXEMPLARS_FILE)
+    origin = origin_with(exemplars.origin, spec, checked=checked)
+    exemplars.model_copy(update={"origin": origin}).save(folder / EXEMPLARS_FILE)
     portable = clone(compiled)
     portable.set_lm(None)  # an LM's settings can hold a key
-    with tempfile.TemporaryDirectory() as folder:  # DSPy's own save is not atomic
-        portable.save(draft := Path(folder, PROGRAM_FILE))
-        write_text(out / PROGRAM_FILE, draft.read_text(encoding="utf-8"))
-    return [EXEMPLARS_FILE, PROGRAM_FILE]
-
-
-def finish(output: Output, out: Path, files: list[str], budget: Budget, **parts: Spending | None) -> None:
-    """Write and print the whole command's cost, with each part's report."""
-    reports = {name: part for name, part in parts.items() if part is not None}
-    usd = None if any(report.usd is None for report in reports.values()) else budget.spent.usd
-    cached = sum(report.cached for report in reports.values())
-    content = {
-        "calls": budget.spent.calls,
-        "cached": cached,
-        "usd": usd,
-        "cut_short": any(report.cut_short for report in reports.values()),
-        **{name: report.to_dict() for name, report in reports.items()},
-    }
-    write_document(out / REPORT_FILE, "report", 1, content)
-    files = [*files, REPORT_FILE]
-    output.say(f"\nIn all: {budget.spent.calls:,} calls, {cached:,} cache hits, {dollars(usd)}.")
-    output.say(f"Wrote {', '.join(files)} in {out}.")
-    output.result({**content, "files": [str(out / name) for name in files]})
+    portable.save(folder / PROGRAM_FILE)

@@ -161,6 +161,8 @@ class TuningJob:
         feeder = self._feeder(self._model(iteration - 1), iteration)
         pool = feeder.mine(self.program, self._rows)
         report = cast(Report, pool.report)
+        if report.cut_short and not report.checks and iteration == 1:
+            raise InputError("The cap is too small to check one row, so no model was tuned. Raise it.")
         pool.save(self._folder.pool_path(iteration))
         result.pools.append(pool)
         result.cut_short = report.cut_short

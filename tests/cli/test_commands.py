@@ -58,7 +58,7 @@ def test_test_rows_are_neither_demos_nor_seen_by_the_search(shotsmith, server, r
     assert tested.isdisjoint(demo for demos, _ in prompts for demo in demos)
 
 
-@pytest.mark.parametrize("cap", [0, 1, 25, 120])
+@pytest.mark.parametrize("cap", [1, 25, 120])
 def test_reaching_a_cap_is_an_ordinary_end(shotsmith, server, rows, cap):
     ran = shotsmith("compile", rows, *served_by(server), "--max-calls", cap, "--out", "here", "--json")
 

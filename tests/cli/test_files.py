@@ -29,7 +29,11 @@ BODY = [
 ]
 RECORDS = [dict(zip(HEADER, row, strict=True)) for row in BODY]
 CLEAN = Dataset(
-    [{"ticket_text": text, "team": team} for text, team in BODY], ["ticket_text"], "team", ["billing", "shipping"], []
+    [{"ticket_text": text, "team": team} for text, team in BODY],
+    ["ticket_text"],
+    ["team"],
+    {"team": ["billing", "shipping"]},
+    [],
 )
 
 
@@ -87,6 +91,10 @@ SAME = {
     "lines.json": "\n".join(map(json.dumps, RECORDS)),
     "keys.json": json.dumps([{"TEAM": "billing", "ticket text ": BODY[0][0]}, *RECORDS[1:]]),
     "plain.xlsx": workbook([HEADER, *BODY], []),
+    "read-me.xlsx": workbook([["About these tickets"], ["Exported in March."]], [HEADER, *BODY]),
+    "no-bom.csv": delimited().encode("utf-16-le"),
+    "swapped.csv": delimited([row[::-1] for row in [HEADER, *BODY]]),
+    "remarks.csv": delimited([[*HEADER, "Remarks"], *([*row, "checked by hand"] for row in BODY)]),
     "title.xlsx": workbook([[], [None, "Tickets"], [], *([None, *row] for row in [HEADER, *BODY])]),
     "pandas.parquet": pyarrow.Table.from_pylist([{**row, "__index_level_0__": "x"} for row in RECORDS]),
 }
@@ -106,28 +114,34 @@ REFUSED = {
     "no-header.csv": (delimited(BODY), "no header: row 1 has 'billing'"),
     "no-header-sums.csv": ("1+1,2\n2+3,5\n", "no header"),
     "no-header-prose.csv": ("Who wrote the novel Emma?,Austen\nWhere is Lima?,Peru\n", "no header"),
-    "twice.csv": ("q,A, a\n1,2,3\n", "two columns have the header 'a'"),
+    "twice.csv": ("q,a, a\n1,2,3\n", "two columns have the header 'a'"),
+    "twice-by-case.csv": ("q,A, a\n1,2,3\n", "two columns have the header 'A'"),
     "unnamed.csv": ("q,a,\none,x,\ntwo, too,y\n", "column 3 has no header, but row 3"),
     "one.csv": ("q\none\ntwo\n", "only one column"),
     "header-only.csv": ("q,a\n", "no rows"),
     "empty.csv": ("", "empty"),
     "blank.csv": ("\n ,\n", "empty"),
-    "no-answers.csv": ("q,a\none,\n", "no row is usable"),
-    "remarks.csv": ("q,a,remark\none,x,\ntwo,y,odd\nthree,x,\n", "filled in only 1 of 3 rows"),
-    "no-bom.csv": ("q,a\none,x\n".encode("utf-16-le"), "--encoding"),
+    "no-answers.csv": ("q,a\none,\n", "a is empty"),
+    "no-whole-row.csv": ("q,a\none,\n,x\n", "no row is usable"),
+    "sparse.csv": ("q,a,b\none,x,\ntwo,y,odd\nthree,z,\n", "filled in only 1 of 3 rows"),
+    "undefined-bytes.csv": (b"q,a\n\x81\x8d,x\n", "--encoding"),
     "old.xls": (b"\xd0\xcf\x11\xe0", "save it as .xlsx"),
     "data.pdf": ("q,a", "known format"),
     "text.xlsx": ("q,a", "not an xlsx"),
     "text.parquet": ("q,a", "not a Parquet"),
-    "sheets.xlsx": (workbook([HEADER, *BODY], [["Read me"]]), "several sheets.*'Sheet1'"),
+    "sheets.xlsx": (workbook([HEADER, *BODY], [HEADER, *BODY]), "several sheets.*'Sheet1'"),
     "binary.parquet": (pyarrow.table({"image": [{"bytes": b"\x89"}], "a": ["x"]}), "row 1 has binary data in image"),
     "cut.jsonl": ('{"q": "one", "a": "x"}\n{"q": "tw', "line 2"),
     "scalars.json": ("[1, 2]", "row 1 is '1', not an object"),
     "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "several arrays"),
     "columns.json": ('{"q": {"0": "one"}, "a": {"0": "x"}}', "no array of objects"),
     "twice.json": ('[{"q": 1, "a": 2, "a": 3}]', "key 'a' twice"),
-    "case.json": ('[{"q": 1, "a": 2, "A": 3}]', "row 1 has two keys"),
-    "deep.json": ("[" * 100_000, "cannot be read"),
+    "case.json": ('[{"q": 1, "a": 2, "A": 3}]', "two columns have the header 'a'"),
+    "deep.json": ("[" * 100_000, "limit of 32 deep"),
+    "deep-value.jsonl": ('{"q": ' + "[" * 33 + "]" * 33 + ', "a": "x"}\n{}', "row 1, in q, .* limit of 32 deep"),
+    "deep-row.json": ("[" * 900 + "]" * 900, "limit of 32 deep"),
+    "deep.parquet": (pyarrow.table({"q": [json.loads('{"a":' * 33 + "1" + "}" * 33)], "a": ["x"]}), "32 deep"),
+    "wide.json": (json.dumps([{f"c{i}": i for i in range(101)}]), "limit of 100"),
     "surrogate.json": ('[{"q": "\\ud83d", "a": "x"}]', "row 1 has half a character"),
 }
 
@@ -200,12 +214,12 @@ def test_typed_values_stay_in_a_table_and_scalars_become_text_in_a_dataset(save)
 
 def test_columns_are_chosen_in_any_case_or_spacing(save):
     path = save("Price $,Price %,Ticket Text,Class,id\n1,2,help,x,9\n")
-    data = read_dataset(path, inputs=["tickettext", "price %"], output=" CLASS")
+    data = read_dataset(path, inputs=["tickettext", "price %"], outputs=[" CLASS"])
     assert data.rows == [{"ticket_text": "help", "price_2": "2", "class_": "x"}]
     with pytest.raises(InputError, match=r"no column 'txt'.*'Ticket Text'"):
         read_dataset(path, inputs=["txt"])
     with pytest.raises(InputError, match="both an input and the output"):
-        read_dataset(path, inputs=["id"])
+        read_dataset(path, inputs=["id"], outputs=["ID"])
 
 
 def test_rows_left_out_are_reported_by_number(save):
@@ -225,11 +239,6 @@ def test_notes_stay_short(save):
     assert note.endswith("11, 12 and 989 more.")
 
 
-def test_a_likelier_output_is_pointed_out(save):
-    data = read_dataset(save(delimited([[*row, f"id{i}"] for i, row in enumerate([HEADER, *BODY])])))
-    assert "If the answer is team" in data.notes[0]
-
-
 @pytest.mark.parametrize(
     ("column", "answers", "closed"),
     [
@@ -245,7 +254,7 @@ def test_a_likelier_output_is_pointed_out(save):
 )
 def test_closed_sets(save, column, answers, closed):
     data = read_dataset(save(delimited([["q", column], *([f"q{i}", a] for i, a in enumerate(answers))])))
-    assert data.labels == (sorted(set(answers)) if closed else None)
+    assert data.labels == ({column: sorted(set(answers))} if closed else {})
     assert [row[column] for row in data.rows] == answers
 
 
@@ -285,7 +294,7 @@ def test_field_names_are_safe_in_dspy():
 
 
 def test_importing_loads_no_heavy_library():
-    heavy = "{'dspy', 'torch', 'pyarrow', 'bs4', 'python_calamine'}"
+    heavy = "{'dspy', 'torch', 'pyarrow', 'python_calamine'}"
     subprocess.run(
         [sys.executable, "-c", f"import sys, shotsmith.data.readers; assert not {heavy} & set(sys.modules)"], check=True
     )
@@ -294,4 +303,4 @@ def test_importing_loads_no_heavy_library():
 def test_the_demo_sample_is_clean():
     data = read_dataset(files("shotsmith.cli") / "tickets.csv")
     assert (len(data.rows), data.notes) == (300, [])
-    assert data.labels == ["account", "billing", "returns", "shipping", "technical"]
+    assert data.labels["team"] == ["account", "billing", "returns", "shipping", "technical"]

@@ -27,7 +27,11 @@ def test_it_estimates_then_tunes_and_tests_on_rows_held_out(run, tmp_path):
     assert refused.status == 2
     assert "--overwrite" in refused.err
 
-    cut = run("--overwrite", "--full", "--max-calls", 0)
+    weights = (tmp_path / "o/model.safetensors").read_bytes()
+    assert run("--overwrite", "--full", "--max-calls", 0, "--cache-dir", "empty").status == 2
+    assert (tmp_path / "o/model.safetensors").read_bytes() == weights
+
+    cut = run("--overwrite", "--full", "--max-calls", 1, "--cache-dir", "empty")
     assert cut.status == 0
     assert "Run it again to resume" in cut.out
     LocalLM("o").load()

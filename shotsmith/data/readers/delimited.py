@@ -8,7 +8,7 @@ from itertools import islice
 
 from shotsmith.data.readers import limits
 from shotsmith.data.readers.grid import table_from_grid
-from shotsmith.data.readers.table import Row, Table
+from shotsmith.data.readers.table import NumberedRow, Table
 from shotsmith.data.readers.values import unix_lines
 from shotsmith.errors import InputError
 
@@ -48,7 +48,7 @@ def _fit(sample: str, separator: str) -> tuple[int, int]:
     return widths.total(), max(widths.values(), default=0)
 
 
-def _parse(text: str, separator: str, *, quoted: bool) -> list[Row]:
+def _parse(text: str, separator: str, *, quoted: bool) -> list[NumberedRow]:
     reader = csv.reader(
         io.StringIO(text),
         delimiter=separator,
@@ -56,7 +56,7 @@ def _parse(text: str, separator: str, *, quoted: bool) -> list[Row]:
         skipinitialspace=True,
         strict=True,
     )
-    rows: list[Row] = []
+    rows: list[NumberedRow] = []
     number = line = 0
     try:
         for number, raw in enumerate(reader, start=1):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shotsmith.data.closed_sets import MAX_LABELS, is_number
 from shotsmith.data.readers import limits
-from shotsmith.data.readers.table import Row, Table, build_table, is_named
+from shotsmith.data.readers.table import NumberedRow, Table, build_table, is_named
 from shotsmith.data.readers.wording import rows_named, shown
 from shotsmith.errors import InputError
 
@@ -15,7 +15,7 @@ _SENTENCE_WORDS = 5
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
-def table_from_grid(rows: Sequence[Row], notes: list[str]) -> Table:
+def table_from_grid(rows: Sequence[NumberedRow], notes: list[str]) -> Table:
     """`rows` hold trimmed text, and none of them is empty."""
     if not rows:
         raise InputError("it is empty. It needs a header row, and one example on each row below.")
@@ -37,7 +37,7 @@ def table_from_grid(rows: Sequence[Row], notes: list[str]) -> Table:
     return build_table(header, body, notes)
 
 
-def _header_position(rows: Sequence[Row]) -> int:
+def _header_position(rows: Sequence[NumberedRow]) -> int:
     top = rows[: _MAX_TITLE_ROWS + 1]
     filled = [sum(map(bool, cells)) for _, cells in top]
     for i, (number, cells) in enumerate(top):
@@ -50,13 +50,13 @@ def _header_position(rows: Sequence[Row]) -> int:
     return 0
 
 
-def _squared(header_row: Row, body: Sequence[Row]) -> list[Row]:
+def _squared(header_row: NumberedRow, body: Sequence[NumberedRow]) -> list[NumberedRow]:
     """The rows at the header's width. One of another width has a stray separator or line break, so it is refused."""
     header_number, header = header_row
     width = len(header)
     needed = max((i + 1 for i, name in enumerate(header) if name), default=0)
     usual = Counter(len(cells) for _, cells in body).most_common(1)
-    squared: list[Row] = []
+    squared: list[NumberedRow] = []
     for number, cells in body:
         if len(cells) != width:
             # Some programs end every row but the header with a separator.
@@ -72,7 +72,7 @@ def _squared(header_row: Row, body: Sequence[Row]) -> list[Row]:
     return squared
 
 
-def _data_in_header(header: Sequence[str], body: Sequence[Row]) -> str | None:
+def _data_in_header(header: Sequence[str], body: Sequence[NumberedRow]) -> str | None:
     """A cell which shows that the supposed header is really the first example."""
     sentence, heads_a_column = None, False
     for i, name in enumerate(header):

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from shotsmith.data.readers.values import folded
 from shotsmith.data.readers.wording import shown
 from shotsmith.errors import InputError
 
@@ -35,9 +34,9 @@ def field_names(headers: Sequence[str]) -> list[str]:
     seen: set[str] = set()
     names: dict[str, None] = {}
     for header in headers:
-        if folded(header) in seen:
+        if header in seen:
             raise InputError(f"two columns have the header {shown(header)}. Rename or delete one of them.")
-        seen.add(folded(header))
+        seen.add(header)
         name = stem = field_name(header)
         if name in names:
             name = f"{stem.rstrip('_')}_{len(names) + 1}"

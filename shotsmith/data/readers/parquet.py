@@ -30,6 +30,8 @@ def read_parquet(path: Path, notes: list[str]) -> Table:
                 size += batch.nbytes
                 limits.check_bytes(size, unpacked=True)
                 rows += zip(*(map(_plain, column.to_pylist()) for column in batch.columns), strict=True)
+    except RecursionError:
+        raise limits.too_deep("a column") from None
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"it is damaged, or is not a Parquet file ({error}). Export it again.") from None
     return build_table(headers, list(enumerate(rows, start=1)), notes)

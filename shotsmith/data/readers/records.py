@@ -6,10 +6,11 @@ from collections import Counter
 from typing import Any
 
 from shotsmith.data.readers import limits
-from shotsmith.data.readers.table import Row, Table, build_table
+from shotsmith.data.readers.table import NumberedRow, Table, build_table
 from shotsmith.data.readers.values import folded
 from shotsmith.data.readers.wording import listed, shown
 from shotsmith.errors import InputError
+from shotsmith.storage import nests_deeper
 
 _NOT_SPACE = re.compile(r"\S")
 _SHAPE = 'Give one object for each example, such as {"question": "...", "answer": "..."}, in an array or one to a line.'
@@ -23,8 +24,12 @@ def read_json(text: str, notes: list[str]) -> Table:
     if len(records) == 1 and (array := _array_in(records[0][1])) is not None:
         records = list(enumerate(array, start=1))
     limits.check_rows(len(records))
+    if all(isinstance(record, list) and record and isinstance(record[0], dict) for _, record in records):
+        records = [(number, {"messages": turns}) for number, turns in records]
     for number, record in records:
         if not isinstance(record, dict):
+            if nests_deeper(record, limits.MAX_DEPTH):
+                raise limits.too_deep(f"row {number}")
             raise InputError(f"row {number} is {shown(json.dumps(record))}, not an object. {_SHAPE}")
     return build_table(*_align([(number, record) for number, record in records if record]), notes)
 
@@ -45,7 +50,9 @@ def _documents(text: str) -> list[tuple[int, Any]]:
                 f"line {error.lineno}, column {error.colno} is not valid JSON{within} ({error.msg}). "
                 "Look there for a missing or extra comma, quote or bracket. JSON has no comments or single quotes."
             ) from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise limits.too_deep(f"the JSON that starts on line {line}") from None
+        except ValueError as error:
             raise InputError(f"the JSON that starts on line {line} cannot be read: {error}. Mend it there.") from None
         documents.append((line, document))
         limits.check_rows(len(documents))
@@ -72,23 +79,24 @@ def _array_in(document: Any) -> list[Any] | None:
     return document[arrays[0]] if arrays else None
 
 
-def _align(records: list[tuple[int, dict[str, Any]]]) -> tuple[list[str], list[Row]]:
+def _align(records: list[tuple[int, dict[str, Any]]]) -> tuple[list[str], list[NumberedRow]]:
     """Headers and rows, from objects whose keys may be missing, in any order, or in another letter case."""
     layouts = Counter(tuple(record) for _, record in records)
     headers: list[str] = []
     position: dict[str, int] = {}
     places = {}
+    # Keys that differ only in case are one column, unless an object has both, as with "ID" and "id".
+    both = {form for layout in layouts for form, count in Counter(map(folded, layout)).items() if count > 1}
+    forms = {key: key if folded(key) in both else folded(key) for layout in layouts for key in layout}
     # The fullest, commonest layout sets the order of the columns, and so which of them is last.
     for layout in sorted(layouts, key=lambda keys: (-len(keys), -layouts[keys])):
         for key in layout:
-            if position.setdefault(folded(key), len(headers)) == len(headers):
+            if position.setdefault(forms[key], len(headers)) == len(headers):
                 headers.append(key.strip())
-        places[layout] = [position[folded(key)] for key in layout]
+        places[layout] = [position[forms[key]] for key in layout]
     limits.check_cells(len(records), len(headers))
-    rows: list[Row] = []
+    rows: list[NumberedRow] = []
     for number, record in records:
         values = dict(zip(places[tuple(record)], record.values(), strict=True))
-        if len(values) < len(record):
-            raise InputError(f"row {number} has two keys that differ only in letter case or spacing. Rename one.")
         rows.append((number, tuple(map(values.get, range(len(headers))))))
     return headers, rows

@@ -10,8 +10,9 @@ from shotsmith.data.readers.names import field_names
 from shotsmith.data.readers.values import as_text
 from shotsmith.data.readers.wording import shown
 from shotsmith.errors import InputError
+from shotsmith.storage import nests_deeper
 
-Row = tuple[int, Sequence[Any]]
+NumberedRow = tuple[int, Sequence[Any]]
 """A row's number, as its owner sees it, and its cells."""
 
 # No header at all, or one that pandas makes up.
@@ -34,7 +35,7 @@ def is_named(header: str) -> bool:
     return not _UNNAMED.fullmatch(header)
 
 
-def build_table(headers: Sequence[str], body: Sequence[Row], notes: list[str]) -> Table:
+def build_table(headers: Sequence[str], body: Sequence[NumberedRow], notes: list[str]) -> Table:
     """Name the cells of `body`, whose rows are all as wide as `headers`."""
     if not body:
         raise InputError("it has no rows of data. Put one example on each row, under the column names.")
@@ -43,19 +44,19 @@ def build_table(headers: Sequence[str], body: Sequence[Row], notes: list[str]) -
     for i, header in enumerate(headers):
         if not is_named(header):
             _check_droppable(header, i, body, before_the_data=not named or i < named[0])
-    if len(named) < 2:
+    if len(named) < 2 and not (named and isinstance(body[0][1][named[0]], list)):  # a conversation holds both
         raise InputError(
             f"it has only one column, {shown(headers[named[0]] if named else '')}, and needs an input and an answer. "
             "Add the other column. In a text file, separate columns with commas, semicolons or tabs."
         )
-    kept = [headers[i] for i in named]
+    kept = [_checked(headers[i], 1, "a header") for i in named]
     columns = field_names(kept)
     places = list(zip(columns, named, strict=True))
     rows = [{column: _checked(cells[i], number, column) for column, i in places} for number, cells in body]
     return Table(columns, rows, [number for number, _ in body], kept, notes)
 
 
-def _check_droppable(header: str, index: int, body: Sequence[Row], *, before_the_data: bool) -> None:
+def _check_droppable(header: str, index: int, body: Sequence[NumberedRow], *, before_the_data: bool) -> None:
     """A column with no name may be empty, or be the row index that pandas and R write."""
     filled = [(number, text) for number, cells in body if (text := as_text(cells[index]))]
     is_index = header.startswith("__index") or (before_the_data and all(text.isdigit() for _, text in filled))
@@ -68,6 +69,8 @@ def _check_droppable(header: str, index: int, body: Sequence[Row], *, before_the
 
 
 def _checked(value: Any, number: int, column: str) -> Any:
+    if not isinstance(value, str) and nests_deeper(value, limits.MAX_DEPTH):
+        raise limits.too_deep(f"row {number}, in {column},")
     text = value if isinstance(value, str) else str(value)
     if len(text) > limits.MAX_FIELD_CHARACTERS:
         raise InputError(

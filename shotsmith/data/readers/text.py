@@ -1,5 +1,6 @@
 """From a file's bytes to its text."""
 
+import json
 from pathlib import Path
 
 from shotsmith.errors import InputError
@@ -16,14 +17,11 @@ def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
 
 
 def _decode(data: bytes, notes: list[str]) -> str:
-    from bs4.dammit import UnicodeDammit
-
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
-    if decoded.unicode_markup is None or decoded.contains_replacement_characters:
-        raise InputError(f"its text encoding is not one that can be recognised. {_REMEDY}")
-    if not str(decoded.original_encoding).startswith("utf"):
-        notes.append(f"Read the text as {decoded.original_encoding}. If some letters look wrong, give --encoding.")
-    return decoded.unicode_markup
+    try:
+        return data.decode(json.detect_encoding(data))  # tells UTF-8, UTF-16 and UTF-32 apart
+    except UnicodeError:
+        notes.append("Read the text as windows-1252. If some letters look wrong, give --encoding.")
+        return _decode_as(data, "windows-1252")
 
 
 def _decode_as(data: bytes, encoding: str) -> str:

@@ -8,12 +8,14 @@ from typing import Any
 
 from shotsmith.data.readers import limits
 from shotsmith.data.readers.grid import table_from_grid
-from shotsmith.data.readers.table import Row, Table
+from shotsmith.data.readers.table import NumberedRow, Table
 from shotsmith.data.readers.values import as_text
 from shotsmith.data.readers.wording import listed, rows_named, shown
 from shotsmith.errors import InputError
 
-_LAST_CELL = re.compile(rb'dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')
+_FILLED_CELL = re.compile(rb' r="([A-Z]{1,3})(\d{1,9})"[^>/]{0,200}>')
+_ABOUT = re.compile(r"\W*(read ?_?me|notes?|about|info|instructions|cover|legend|guide(lines)?|codebook)\b.*", re.I)
+_SAMPLE_ROWS = 30
 
 
 def read_workbook(path: Path, notes: list[str]) -> Table:
@@ -33,28 +35,36 @@ def read_workbook(path: Path, notes: list[str]) -> Table:
             "Open it in Excel and save it as xlsx or CSV, with no password."
         ) from None
     sheets = [sheet for sheet in visible if sheet.height]
-    if len(sheets) > 1:
+    tables = [sheet for sheet in sheets if _is_table(sheet)] or sheets
+    tables = [sheet for sheet in tables if not _ABOUT.fullmatch(sheet.name)] or tables
+    if len(tables) > 1:
         raise InputError(
-            f"it has several sheets with data: {listed([shown(sheet.name) for sheet in sheets])}. "
+            f"it has several sheets with data: {listed([shown(sheet.name) for sheet in tables])}. "
             "Hide or delete the others, or save the one that you want as CSV."
         )
-    return table_from_grid(_rows(sheets[0], notes) if sheets else [], notes)
+    if len(sheets) > 1:
+        notes.append(f"Read only the sheet {shown(tables[0].name)}.")
+    return table_from_grid(_rows(tables[0], notes) if tables else [], notes)
+
+
+def _is_table(sheet: Any) -> bool:
+    """Whether several of its first rows have more than one cell, as a page of prose does not."""
+    return sum(sum(cell != "" for cell in cells) > 1 for cells in sheet.to_python(nrows=_SAMPLE_ROWS)) > 2
 
 
 def _check_size(path: Path) -> None:
-    """Refuse from the archive's own records, because a sheet is loaded whole, with its empty cells."""
+    """Refuse before a sheet is loaded whole, with its empty cells. The size that a sheet states may be wrong."""
     with zipfile.ZipFile(path) as archive:
         limits.check_bytes(sum(part.file_size for part in archive.infolist()), unpacked=True)
         for name in archive.namelist():
             if name.startswith("xl/worksheets/"):
-                with archive.open(name) as part:
-                    last = _LAST_CELL.search(part.read(4096))
-                if last:
-                    columns = sum((letter - ord("A") + 1) * 26**i for i, letter in enumerate(reversed(last[1])))
-                    limits.check_cells(int(last[2]), columns)
+                last_rows = {cell[1]: cell[2] for cell in _FILLED_CELL.finditer(archive.read(name))}
+                letters = max(last_rows, key=lambda letters: (len(letters), letters), default=b"")
+                columns = sum((letter - ord("A") + 1) * 26**i for i, letter in enumerate(reversed(letters)))
+                limits.check_cells(max(map(int, last_rows.values()), default=0), columns)
 
 
-def _rows(sheet: Any, notes: list[str]) -> list[Row]:
+def _rows(sheet: Any, notes: list[str]) -> list[NumberedRow]:
     from python_calamine import CellError
 
     grid = sheet.to_python(skip_empty_area=False, preserve_errors=True)
@@ -62,7 +72,7 @@ def _rows(sheet: Any, notes: list[str]) -> list[Row]:
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for cells in grid[top + 1 : bottom + 1]:
             cells[left : left + 1] = grid[top][left : left + 1]
-    rows: list[Row] = []
+    rows: list[NumberedRow] = []
     broken = []
     for number, cells in enumerate(grid, start=1):
         if CellError in map(type, cells):
