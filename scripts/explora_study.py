@@ -16,8 +16,8 @@ from pathlib import Path
 import dspy
 
 from shotsmith import Explora, LocalLM, PlainAdapter, compare
+from shotsmith.benchmarks.baselines.optimizers import RandomSet
 from shotsmith.benchmarks.tasks import get_task
-from shotsmith.optimizers.baselines import RandomSet
 from shotsmith.oracles.intervals import student_interval
 
 SEEDS, K, TRAIN_ROWS, TEST_ROWS = 3, 6, 600, 300

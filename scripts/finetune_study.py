@@ -20,11 +20,11 @@ from shotsmith.benchmarks.tasks import get_task
 from shotsmith.models.encoder import DEFAULT_ENCODER
 from shotsmith.models.finetune import train
 from shotsmith.models.tuning import Tuning
-from shotsmith.optimizers.bilevel import lessons_of
 from shotsmith.oracles.intervals import student_interval
 from shotsmith.programs.demos import stored
 from shotsmith.programs.retrieval import Retrieval
 from shotsmith.storage import read_json, write_document
+from shotsmith.tuning.bilevel import lessons_of
 
 ARMS = ("untuned", "all rows", "mined pool", "random pool", "two iterations")
 Cell = dict[str, Any]

@@ -7,16 +7,16 @@ from typing import Any
 _HOMES = {
     "Budget": "oracles.requests.budget",
     "ExemplarSet": "programs.exemplars",
-    "Explora": "optimizers.explora",
-    "Feeder": "optimizers.feeder",
+    "Explora": "optimizers.explora.optimizer",
+    "Feeder": "optimizers.feeder.optimizer",
     "LocalLM": "models.local",
     "PlainAdapter": "programs.plain_adapter",
-    "Pool": "optimizers.pool",
-    "Race": "optimizers.race",
+    "Pool": "optimizers.feeder.pool",
+    "Race": "optimizers.race.optimizer",
     "SelfConsistency": "programs.self_consistency",
     "ShotsmithError": "errors",
     "compare": "optimizers.comparison",
-    "finetune": "optimizers.bilevel",
+    "finetune": "tuning.bilevel",
     "transfer": "optimizers.transfer",
 }
 __all__ = list(_HOMES)

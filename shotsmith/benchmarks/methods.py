@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import dspy
 
 from shotsmith.benchmarks import peers
+from shotsmith.benchmarks.baselines.optimizers import EmbeddingSubset, PlainSearch, RandomSet
 from shotsmith.benchmarks.tasks import Task
 from shotsmith.errors import InputError
 from shotsmith.optimizers.base import Optimizer
-from shotsmith.optimizers.baselines import EmbeddingSubset, PlainSearch, RandomSet
-from shotsmith.optimizers.explora import Explora
-from shotsmith.optimizers.feeder import Feeder
-from shotsmith.optimizers.race import Race
+from shotsmith.optimizers.explora.optimizer import Explora
+from shotsmith.optimizers.feeder.optimizer import Feeder
+from shotsmith.optimizers.race.optimizer import Race
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Cost

@@ -90,9 +90,9 @@ def _size(k: str, optimizer: str) -> int | None:
 
 def _optimizer(name: str, metric: Any, checks: int | None, affordable: int | None, settings: Any) -> "Optimizer":
     from shotsmith.optimizers.base import MOST_CHECKS
-    from shotsmith.optimizers.explora import Explora
-    from shotsmith.optimizers.feeder import Feeder
-    from shotsmith.optimizers.race import DEFAULT_CHECKS, Race
+    from shotsmith.optimizers.explora.optimizer import Explora
+    from shotsmith.optimizers.feeder.optimizer import Feeder
+    from shotsmith.optimizers.race.optimizer import DEFAULT_CHECKS, Race
 
     match name.lower():
         case "race":

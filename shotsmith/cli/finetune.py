@@ -30,7 +30,7 @@ def command(
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
     from shotsmith.models.tuning import Tuning
-    from shotsmith.optimizers.bilevel import TuningJob
+    from shotsmith.tuning.bilevel import TuningJob
 
     given = {"lora": lora, "epochs": epochs, "learning_rate": learning_rate, "batch_size": batch_size}
     tuning = Tuning(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]

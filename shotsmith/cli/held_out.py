@@ -8,12 +8,12 @@ from typing import Any
 
 import dspy
 
+from shotsmith.benchmarks.baselines.optimizers import RandomSet
 from shotsmith.cli.outputs import OutFolder, require_checks, save_program
 from shotsmith.cli.spec import TaskSpec
 from shotsmith.cli.splits import Split
 from shotsmith.cli.task import FileTask
 from shotsmith.optimizers.arena import checks_within
-from shotsmith.optimizers.baselines import RandomSet
 from shotsmith.optimizers.comparison import Comparison, estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access

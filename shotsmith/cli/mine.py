@@ -37,8 +37,8 @@ def command(
     from shotsmith.cli.outputs import REPORT_FILE, OutFolder, origin_with, require_checks
     from shotsmith.cli.spec import TaskSpec, model_named_by
     from shotsmith.cli.task import load_task
-    from shotsmith.optimizers.feeder import Feeder
-    from shotsmith.optimizers.pool import Pool
+    from shotsmith.optimizers.feeder.optimizer import Feeder
+    from shotsmith.optimizers.feeder.pool import Pool
     from shotsmith.programs.chat_export import write_chat_jsonl
     from shotsmith.programs.demos import stored
     from shotsmith.storage import write_text

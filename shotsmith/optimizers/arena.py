@@ -12,8 +12,8 @@ from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, Teacher, assemble
 from shotsmith.optimizers.job import Job
-from shotsmith.optimizers.search.checks import Demos, Results, Trial
-from shotsmith.optimizers.search.subsets import MANY_LABELS, cover_labels, grow
+from shotsmith.optimizers.subsets import MANY_LABELS, cover_labels, grow
+from shotsmith.optimizers.trials import Demos, Scores, Trial
 from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.oracles.metric import filled
@@ -129,7 +129,7 @@ class Arena:
             return {name: [dict(demo.items()) for demo in self._student.demos[name]] for name in self.job.signatures}
         return assemble((self.candidates[index] for index in ids), self.job)
 
-    def __call__(self, trials: Sequence[Trial]) -> Results:
+    def __call__(self, trials: Sequence[Trial]) -> Scores:
         trials = [(tuple(map(int, demos)), int(item)) for demos, item in trials]
         wanted: dict[Demos, dict[int, None]] = defaultdict(dict)  # grouped by demos: they are the shared prefix
         for demos, item in trials:
@@ -147,7 +147,7 @@ class Arena:
             self.evaluator.run([Check(variants[demos], self._items[item]) for demos, item in new], record)
             self._last_batch = (self.evaluator.asked - before, len(new))
         found = [self._results[demos][item] for demos, item in trials]
-        return Results(
+        return Scores(
             scores=self._filled([result.score for result in found]),
             margins=np.array([result.margin for result in found], dtype=float),
             answers=np.array([result.answer for result in found], dtype=int),

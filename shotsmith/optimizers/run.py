@@ -12,7 +12,7 @@ from shotsmith.optimizers.arena import RETRIEVED, Arena
 from shotsmith.optimizers.candidates import assemble
 from shotsmith.optimizers.confirmation import MOST_SHARE, REUSED_ROWS, confirm
 from shotsmith.optimizers.report import Report
-from shotsmith.optimizers.search.checks import Demos
+from shotsmith.optimizers.trials import Demos
 from shotsmith.optimizers.verdict import judge
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.exemplars import ExemplarSet

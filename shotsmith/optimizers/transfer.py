@@ -10,10 +10,10 @@ from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import RANDOM, Arena
 from shotsmith.optimizers.candidates import Candidate, assemble
 from shotsmith.optimizers.job import Job, chosen_predictors
-from shotsmith.optimizers.race import Race, RaceRun
+from shotsmith.optimizers.race.optimizer import Race, RaceRun
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.run import Run
-from shotsmith.optimizers.search.checks import Demos
+from shotsmith.optimizers.trials import Demos
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.requests.cache import digest

@@ -14,7 +14,7 @@ from shotsmith.models.finetune import train
 from shotsmith.models.network import Network
 from shotsmith.models.packing import packs
 from shotsmith.models.tuning import Lesson, Tuning
-from shotsmith.optimizers.bilevel import lessons_of
+from shotsmith.tuning.bilevel import lessons_of
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from tiny_model import write_tiny_model
 from shotsmith import Budget, LocalLM, PlainAdapter, Pool, compare, finetune
 from shotsmith.errors import InputError, StorageError
 from shotsmith.models import finetune as training
-from shotsmith.optimizers.bilevel import lessons_of
+from shotsmith.tuning.bilevel import lessons_of
 
 ROWS = make_rows(12)
 

@@ -3,9 +3,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from shotsmith.optimizers.search.checks import Results
-from shotsmith.optimizers.search.explora import draw_candidates, explora
-from shotsmith.optimizers.search.subsets import clusters
+from shotsmith.optimizers.explora.search import draw_candidates, explora
+from shotsmith.optimizers.subsets import clusters
+from shotsmith.optimizers.trials import Scores
 
 rng = np.random.default_rng
 
@@ -31,7 +31,7 @@ class LinearModel:
     def __call__(self, trials):
         self.batches.append(trials)
         scores = np.array([1 - self.loss(demos)[item] for demos, item in trials]) * self.scale + self.shift
-        return Results(scores, np.full(len(trials), np.nan), np.full(len(trials), -1))
+        return Scores(scores, np.full(len(trials), np.nan), np.full(len(trials), -1))
 
     def search(self, count=100, **settings):
         return list(explora(self, self.candidates[:count], self.similarity, rng=rng(0), **settings))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from coverage_problems import Coverage, always, last
 
-from shotsmith.optimizers.search import sufficiency as sufficiency_module
-from shotsmith.optimizers.search.necessity import most_checks, necessity, prune_nodes
-from shotsmith.optimizers.search.sufficiency import Mined, audit_trials, sufficiency
+from shotsmith.optimizers.feeder import sufficiency as sufficiency_module
+from shotsmith.optimizers.feeder.necessity import most_checks, necessity, prune_nodes
+from shotsmith.optimizers.feeder.sufficiency import Mined, audit_trials, sufficiency
 
 rng = np.random.default_rng
 both_algorithms = pytest.mark.parametrize("algorithm", ["exhaustive", "tournament"])

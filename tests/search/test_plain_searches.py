@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from shotsmith.optimizers.search.checks import Results
-from shotsmith.optimizers.search.halving import halving
-from shotsmith.optimizers.search.mutation import mutation
+from shotsmith.benchmarks.baselines.halving import halving
+from shotsmith.benchmarks.baselines.mutation import mutation
+from shotsmith.optimizers.trials import Scores
 
 both = pytest.mark.parametrize("search", [halving, mutation])
 
@@ -15,7 +15,7 @@ def run(search, *, seed=0, pool=50, items=200, k=3, checks=600):
     def check(trials):
         batches.append(list(trials))
         scores = np.array([item % 7 - sum(demos) for demos, item in trials], float)
-        return Results(scores, np.full(len(trials), np.nan), np.full(len(trials), -1))
+        return Scores(scores, np.full(len(trials), np.nan), np.full(len(trials), -1))
 
     rankings = list(search(check, pool=pool, items=items, k=k, checks=checks, rng=np.random.default_rng(seed)))
     return rankings, batches

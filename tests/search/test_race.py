@@ -4,10 +4,10 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from shotsmith.optimizers.search.checks import Results
-from shotsmith.optimizers.search.halving import halving
-from shotsmith.optimizers.search.race import race
-from shotsmith.optimizers.search.race_regression import Regression
+from shotsmith.benchmarks.baselines.halving import halving
+from shotsmith.optimizers.race.regression import Regression
+from shotsmith.optimizers.race.search import race
+from shotsmith.optimizers.trials import Scores
 
 
 @functools.cache
@@ -38,7 +38,7 @@ class Meter:
             self.items_of[demos].add(item)
         outcomes = [self.outcome(*trial) for trial in trials]
         rows = [row if isinstance(row, tuple) else (float(row), np.nan, -1) for row in outcomes]
-        return Results(*map(np.array, zip(*rows, strict=True)))
+        return Scores(*map(np.array, zip(*rows, strict=True)))
 
 
 def run(outcome, budget=600, *, seed=0, price=1, pool=100, items=200, k=4, **settings):

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shotsmith.optimizers.search.subsets import auto_cot, central_cover, clusters, facility_location, graph_cut
+from shotsmith.optimizers.subsets import auto_cot, central_cover, clusters, facility_location, graph_cut
 
 SELECTORS = {
     "central_cover": central_cover,

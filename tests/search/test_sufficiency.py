@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from coverage_problems import Coverage, always, last
 
-from shotsmith.optimizers.search import sufficiency as module
-from shotsmith.optimizers.search.sufficiency import (
+from shotsmith.optimizers.feeder import sufficiency as module
+from shotsmith.optimizers.feeder.sufficiency import (
     Mined,
     audit_trials,
     expected_checks,

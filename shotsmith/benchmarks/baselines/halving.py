@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .checks import Check, Demos
+from shotsmith.optimizers.trials import Demos, ScoreTrials
 
 FIRST_ITEMS = 2
 """Items for each set in the first round. In simulation, many sets on 2 items beat fewer on 4, 6 or 10."""
 
 
 def halving(
-    check: Check, *, pool: int, items: int, k: int, checks: int, rng: np.random.Generator
+    check: ScoreTrials, *, pool: int, items: int, k: int, checks: int, rng: np.random.Generator
 ) -> Iterator[list[Demos]]:
     """Score random sets on a few items, keep the better half, and repeat. Yields the ranking after each round."""
     width = 2

@@ -15,12 +15,10 @@ from shotsmith.errors import InputError
 from shotsmith.models.local import LocalLM
 from shotsmith.models.tuning import Lesson, Tuning, require_extra
 from shotsmith.optimizers.comparison import Comparison, estimate_comparison, run_comparison
-from shotsmith.optimizers.feeder import Feeder
-from shotsmith.optimizers.model_folder import ModelFolder
-from shotsmith.optimizers.pool import Pool, row_id
+from shotsmith.optimizers.feeder.optimizer import Feeder
+from shotsmith.optimizers.feeder.pool import Pool, row_id
 from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.settings import require_whole
-from shotsmith.optimizers.tuned import MiningStep, Tuned, TuningStep, read_step
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget
@@ -30,6 +28,8 @@ from shotsmith.programs.chat_export import calls_of, conversation
 from shotsmith.programs.plain_adapter import PlainAdapter
 from shotsmith.programs.structure import all_predictors, clone
 from shotsmith.storage import PathLike
+from shotsmith.tuning.model_folder import ModelFolder
+from shotsmith.tuning.tuned import MiningStep, Tuned, TuningStep, read_step
 
 
 def finetune(

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from .checks import Demos, Trial
+from shotsmith.optimizers.trials import Demos, Trial
 
 T = TypeVar("T")
 

@@ -5,15 +5,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from shotsmith.benchmarks.baselines.halving import halving
+from shotsmith.benchmarks.baselines.mutation import mutation
+from shotsmith.optimizers import subsets
 from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.base import Optimizer
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.run import Run
-from shotsmith.optimizers.search import subsets
-from shotsmith.optimizers.search.checks import Demos
-from shotsmith.optimizers.search.halving import halving
-from shotsmith.optimizers.search.mutation import mutation
+from shotsmith.optimizers.trials import Demos
 
 _POOL_SIZE = 2000
 

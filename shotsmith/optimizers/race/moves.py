@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .checks import Demos
-from .subsets import MANY_LABELS, cover_labels
+from shotsmith.optimizers.subsets import MANY_LABELS, cover_labels
+from shotsmith.optimizers.trials import Demos
 
 COVERING = 0.7
 """The share of fresh sets that cover as many labels as they can. The rest let the evidence say otherwise."""

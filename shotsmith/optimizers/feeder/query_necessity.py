@@ -8,10 +8,10 @@ import dspy
 import numpy as np
 
 from shotsmith.optimizers.candidates import assemble
-from shotsmith.optimizers.mine import Mine
-from shotsmith.optimizers.search.checks import Trial
-from shotsmith.optimizers.search.necessity import necessity
-from shotsmith.optimizers.search.sufficiency import stand_ins
+from shotsmith.optimizers.feeder.mining import Mine
+from shotsmith.optimizers.feeder.necessity import necessity
+from shotsmith.optimizers.feeder.sufficiency import stand_ins
+from shotsmith.optimizers.trials import Trial
 from shotsmith.oracles.checks import Check
 from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.programs.retrieval import RetrievingPredict

@@ -17,7 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from shotsmith.errors import InputError, StorageError
-from shotsmith.optimizers.pool import Pool
+from shotsmith.optimizers.feeder.pool import Pool
 from shotsmith.storage import PathLike, read_document, read_json, write_document
 
 _KIND, _VERSION = "tuning", 1

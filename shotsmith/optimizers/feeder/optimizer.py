@@ -12,17 +12,17 @@ from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.base import Optimizer
 from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE
+from shotsmith.optimizers.feeder.mining import Mine, Mining
+from shotsmith.optimizers.feeder.necessity import Algorithm
+from shotsmith.optimizers.feeder.pool import Pool, row_id
+from shotsmith.optimizers.feeder.query_necessity import prune_after_retrieval
+from shotsmith.optimizers.feeder.sufficiency import Mined
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
-from shotsmith.optimizers.mine import Mine, Mining
-from shotsmith.optimizers.pool import Pool, row_id
-from shotsmith.optimizers.query_necessity import prune_after_retrieval
 from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.run import Run
-from shotsmith.optimizers.search.checks import Demos
-from shotsmith.optimizers.search.necessity import Algorithm
-from shotsmith.optimizers.search.subsets import central_cover
-from shotsmith.optimizers.search.sufficiency import Mined
+from shotsmith.optimizers.subsets import central_cover
+from shotsmith.optimizers.trials import Demos
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Evaluator
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .checks import Check, Demos
-from .subsets import Lengths, clusters, grow, members
+from shotsmith.optimizers.subsets import Lengths, clusters, grow, members
+from shotsmith.optimizers.trials import Demos, ScoreTrials
 
 DRAWS_PER_CANDIDATE = 20
 """Draws repeat in a small pool. With this many, the chance of missing a given set is about exp(-20)."""
@@ -48,7 +48,7 @@ def draw_candidates(
 
 
 def explora(
-    check: Check,
+    check: ScoreTrials,
     candidates: Sequence[Demos],
     similarity: np.ndarray,
     *,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .checks import Demos
+from shotsmith.optimizers.trials import Demos
 
 Lengths = Sequence[int] | np.ndarray | None
 

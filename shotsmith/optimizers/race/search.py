@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .checks import Check, Demos, Trial
-from .race_model import Model
-from .race_moves import Moves, place_in_label
+from shotsmith.optimizers.race.model import Model
+from shotsmith.optimizers.race.moves import Moves, place_in_label
+from shotsmith.optimizers.trials import Demos, ScoreTrials, Trial
 
 MOST_ROUNDS = 12
 SMALLEST_BATCH = 40
@@ -46,7 +46,7 @@ class Standing(NamedTuple):
 
 
 def race(
-    check: Check,
+    check: ScoreTrials,
     *,
     pool: int,
     items: int,

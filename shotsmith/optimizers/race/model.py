@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
-from .checks import Demos, Results, Trial
-from .race_regression import Regression
+from shotsmith.optimizers.race.regression import Regression
+from shotsmith.optimizers.trials import Demos, Scores, Trial
 
 SPREADS = np.array([0, 0.18, 0.35, 1, 3])
 """How much sets may differ, in deviations of one check's noise. Recorded models are near the second."""
@@ -53,7 +53,7 @@ class Model:
     costs: np.ndarray
     starts: Collection[Demos]
 
-    def believe(self, sets: Sequence[Demos], trials: Sequence[Trial], results: Results) -> Belief:
+    def believe(self, sets: Sequence[Demos], trials: Sequence[Trial], results: Scores) -> Belief:
         """Judge `sets`, which lists those that have trials first."""
         number = {demos: index for index, demos in enumerate(sets)}
         rows, items = np.array([(number[demos], item) for demos, item in trials]).T

@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
-from .checks import Demos
-from .sufficiency import Fits, Mined, Passes, Steps, side_by_side, stand_ins
+from shotsmith.optimizers.feeder.sufficiency import Fits, Mined, Passes, Steps, side_by_side, stand_ins
+from shotsmith.optimizers.trials import Demos
 
 Algorithm = Literal["exhaustive", "tournament"]
 

@@ -11,10 +11,10 @@ from shotsmith.optimizers.base import MOST_CHECKS, Optimizer
 from shotsmith.optimizers.candidates import Candidate
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.race.search import MOST_CHECKS_AN_ITEM, race
 from shotsmith.optimizers.run import Run
-from shotsmith.optimizers.search.checks import Demos, Results, Trial
-from shotsmith.optimizers.search.race import MOST_CHECKS_AN_ITEM, race
 from shotsmith.optimizers.settings import require_whole_or_none
+from shotsmith.optimizers.trials import Demos, Scores, Trial
 
 DEFAULT_CHECKS = 1000
 _POOL_SIZE = 1000
@@ -96,7 +96,7 @@ class RaceRun(Run):
         evaluator.expected_checks = evaluator.checks + int(self.checks_left()) + self.reserve
         held_back = min(self._held_back, evaluator.expected_checks // 3)
 
-        def check(trials: Sequence[Trial]) -> Results:
+        def check(trials: Sequence[Trial]) -> Scores:
             results = arena(trials)
             return results if self._use_probabilities else results._replace(margins=np.full(len(trials), np.nan))
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from shotsmith.errors import InputError
 from shotsmith.optimizers.arena import NO_DEMOS, Arena
+from shotsmith.optimizers.feeder import necessity, sufficiency
+from shotsmith.optimizers.feeder.necessity import Algorithm
+from shotsmith.optimizers.feeder.sufficiency import Mined
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
 from shotsmith.optimizers.job import Job
-from shotsmith.optimizers.search import necessity, sufficiency
-from shotsmith.optimizers.search.checks import Demos, Trial
-from shotsmith.optimizers.search.necessity import Algorithm
-from shotsmith.optimizers.search.sufficiency import Mined
 from shotsmith.optimizers.settings import require_whole, require_whole_or_none
+from shotsmith.optimizers.trials import Demos, Trial
 from shotsmith.oracles.requests.budget import BudgetExhaustedError
 from shotsmith.programs.content import demo_tokens
 

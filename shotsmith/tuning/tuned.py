@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from shotsmith.models.local import LocalLM
 from shotsmith.optimizers.comparison import Comparison
-from shotsmith.optimizers.pool import Pool
+from shotsmith.optimizers.feeder.pool import Pool
 
 
 @dataclass(frozen=True)

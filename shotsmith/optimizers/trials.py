@@ -12,7 +12,7 @@ Trial = tuple[Demos, int]
 """Some demos and the id of the item to try them on."""
 
 
-class Results(NamedTuple):
+class Scores(NamedTuple):
     """One entry for each trial of a batch, in order."""
 
     scores: np.ndarray
@@ -25,5 +25,5 @@ class Results(NamedTuple):
     """The id of the label that the model chose, or -1 where there is no closed set of labels or no answer."""
 
 
-Check = Callable[[Sequence[Trial]], Results]
+ScoreTrials = Callable[[Sequence[Trial]], Scores]
 """Runs a batch concurrently. A repeated trial is free. It raises when the budget ends, which a search lets pass."""

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .checks import Check, Demos
+from shotsmith.optimizers.trials import Demos, ScoreTrials
 
 ROUNDS = 8
 """The first round scores random sets, and each later one mutants of the best so far."""
 
 
 def mutation(
-    check: Check, *, pool: int, items: int, k: int, checks: int, rng: np.random.Generator
+    check: ScoreTrials, *, pool: int, items: int, k: int, checks: int, rng: np.random.Generator
 ) -> Iterator[list[Demos]]:
     """Swap one demo of the best set, scoring each on the same items. Yields the ranking after each round."""
     subset = range(min(items, checks, round(1.5 * math.sqrt(checks))))

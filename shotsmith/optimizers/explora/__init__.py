@@ -1,0 +1,1 @@
+"""EXPLORA: a thin optimizer beside its pure search."""

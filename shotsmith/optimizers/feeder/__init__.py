@@ -1,0 +1,1 @@
+"""FEEDER: a thin optimizer beside its two pure searches, sufficiency and necessity."""

@@ -1,0 +1,1 @@
+"""Race: a thin optimizer beside its pure search."""

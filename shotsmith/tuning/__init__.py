@@ -1,0 +1,1 @@
+"""Fine-tuning on a mined pool, and the bi-level loop."""
