@@ -3,13 +3,13 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import dspy
 from dspy.clients.backend_selection import resolve
-from dspy.clients.lm import _is_openai_reasoning_model
 from dspy.lm15 import LM15Error
 from dspy.utils.exceptions import LMError
 
@@ -21,7 +21,9 @@ from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import logging_only
 from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget
+from shotsmith.oracles.requests.redaction import without_secrets
 from shotsmith.programs.plain_adapter import PlainAdapter
+from shotsmith.programs.sampling import has_fixed_temperature
 
 _ADAPTERS = {
     "plain": PlainAdapter,
@@ -34,20 +36,26 @@ _LOCAL_THREADS = 64  # fuller batches
 
 def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM:
     """`max_tokens` is the task's own need, for a user who gave none."""
-    model = options.model
-    reasons = _is_openai_reasoning_model(model)
-    settings: dict[str, Any] = {"temperature": options.temperature if reasons else options.temperature or 0.0}
-    if limit := options.max_tokens or (None if reasons else max_tokens):
+    model, effort = options.model, options.reasoning_effort
+    thinks = has_fixed_temperature(model) or effort not in (None, "none")
+    if has_fixed_temperature(model) and options.temperature not in (None, 1) and effort != "none":
+        raise InputError(f"{model} takes no temperature but its own. Leave out --temperature.")
+    settings: dict[str, Any] = {"temperature": options.temperature if thinks else options.temperature or 0.0}
+    if limit := options.max_tokens or (None if thinks else max_tokens):
         settings["max_tokens"] = limit
     if model.startswith(PREFIX):
         if options.api_base:
             raise InputError(f"{model} runs in this process, so --api-base has no use. Name the server's model.")
+        if effort:
+            raise InputError(f"{model} has no reasoning effort to set. Leave out --reasoning-effort.")
         return LocalLM(model, **settings)
     if options.api_base:
         if not options.api_base.startswith(("http://", "https://")):
-            raise InputError(f"--api-base is {options.api_base!r}. Give an address such as http://localhost:8000/v1.")
+            raise InputError("--api-base must start with http:// or https://, as in http://localhost:8000/v1.")
         model = model if _names_a_provider(model) else f"openai/{model}"
         settings |= {"api_base": options.api_base, "model_type": "chat"}
+        if re.match(r"https?://[^/]*@", options.api_base):  # DSPy's own client would look up the password as a host
+            settings["engine"] = "litellm"
         # Clients insist on a key, and most servers of one's own take any.
         if not os.environ.get(f"{model.partition('/')[0].upper()}_API_KEY"):
             settings["api_key"] = "none"
@@ -56,12 +64,14 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
         raise InputError(f"{model} is on a server of your own. Give its address with --api-base.")
     if options.timeout:
         settings["timeout"] = options.timeout
+    if effort:
+        settings["reasoning_effort"] = effort
     try:
-        lm = dspy.LM(model, engine=options.engine, cache=False, **settings)
+        lm = dspy.LM(model, **{"engine": options.engine, "cache": False, **settings})
         if lm.supports_reasoning and not options.max_tokens:  # its hidden reasoning needs the room
             return lm.copy(max_tokens=None, temperature=options.temperature)
     except (ValueError, LMError) as error:
-        raise InputError(f"Cannot use the model {model!r}: {error}") from None
+        raise InputError(f"Cannot use the model {model!r}: {without_secrets(str(error), settings)}") from None
     return lm
 
 

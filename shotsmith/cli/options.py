@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -33,13 +33,19 @@ class ModelOptions:
     model: Annotated[str, Option(help="A DSPy or LiteLLM model name, or local/<Hugging Face id or folder>.")] = (
         LOCAL_MODEL
     )
-    api_base: Annotated[str | None, Option(help="The address of a Chat Completions server.")] = None
+    api_base: Annotated[
+        str | None, Option(help="The address of a Chat Completions server. A leading openai/ in --model is not sent.")
+    ] = None
     engine: Annotated[str, Option(help="DSPy's client: auto, lm15 or litellm.")] = "auto"
     adapter: Annotated[str | None, Option(help="plain, xml, chat or json.  [default: plain for local/, else xml]")] = (
         None
     )
     temperature: Annotated[float | None, Option(min=0, help="[default: 0, or a reasoning model's own]")] = None
     max_tokens: Annotated[int | None, Option(min=1, help="The longest reply.")] = None
+    reasoning_effort: Annotated[
+        Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None,
+        Option(metavar="LEVEL", help="How long the model thinks: none, minimal, low, medium, high, xhigh or max."),
+    ] = None
     timeout: Annotated[float | None, Option(min=0.01, help="Seconds to wait for one reply.  [default: 120]")] = None
     max_calls: Annotated[int | None, Option(min=0, help="A cap on requests, for the whole command.")] = None
     max_usd: Annotated[float | None, Option(min=0, help="A cap on dollars, for the whole command.")] = None

@@ -1,16 +1,30 @@
 """One model at one address: how it is named in the cache, priced and paced."""
 
 import os
+import re
 import threading
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import dspy
 
 from shotsmith.oracles.requests.budget import Bills, Budget
 from shotsmith.oracles.requests.pricing import Prices
+from shotsmith.oracles.requests.redaction import address_without_keys, names_a_key
 from shotsmith.oracles.requests.throttle import Throttle
 
 _ADDRESS_SETTINGS = ("api_base", "base_url", "api_version", "custom_llm_provider")
+_TRACING = re.compile(
+    r"trace(?!r)|span|baggage|\bb3\b|(request|correlation|session|run|call|user)[-_]?id|idempotency|user-agent|referer"
+    r"|x-title|timestamp|\bdate\b|stainless|datadog|langfuse|helicone-(property|session)|metadata|\btags\b",
+    re.IGNORECASE,
+)
+# What a cloud's client reads from the environment, by the start of the model's name.
+_CLOUD_VARIABLES = {
+    ("bedrock", "sagemaker"): ("AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_BEDROCK_RUNTIME_ENDPOINT"),
+    ("vertex",): ("VERTEXAI_PROJECT", "VERTEXAI_LOCATION", "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"),
+    ("azure",): ("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_RESOURCE"),
+}
 
 
 def identity(lm: dspy.BaseLM, options: dict[str, Any] | None = None) -> tuple[str, ...]:
@@ -25,7 +39,19 @@ def identity(lm: dspy.BaseLM, options: dict[str, Any] | None = None) -> tuple[st
     if not (settings.get("api_base") or settings.get("base_url")):
         provider = lm.model.partition("/")[0].upper() if "/" in lm.model else "OPENAI"
         address.append(os.environ.get(f"{provider}_API_BASE") or os.environ.get(f"{provider}_BASE_URL") or "")
-    return lm.model, lm.model_type, *address
+    return lm.model, lm.model_type, *map(address_without_keys, address), *sorted(_routing(lm.model, settings))
+
+
+def _routing(model: str, settings: Mapping[str, Any]) -> Iterator[str]:
+    """The client's other settings that may choose the model. `extra_body` and the like are part of the request."""
+    for group in ("headers", "extra_headers", "extra_query"):
+        for name, value in (settings.get(group) or {}).items():
+            if not (names_a_key(name) or _TRACING.search(name)):
+                yield f"?{name}={value}" if group == "extra_query" else f"{name.lower()}: {value}"
+    yield from (f"{name}={settings[name]}" for name in ("organization", "project") if settings.get(name))
+    for prefixes, names in _CLOUD_VARIABLES.items():
+        if model.startswith(prefixes):
+            yield from (f"{name}={os.environ[name]}" for name in names if os.environ.get(name))
 
 
 class Endpoint:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +22,7 @@ DEFAULT_MAX_TOKENS = 1024
 REASONING_MAX_TOKENS = 16_000  # hidden reasoning counts against it, and DSPy refuses less for OpenAI's models
 _FRAMING_TOKENS = 16  # role markers around each message
 _IMAGE_TOKENS = 50_000  # above the dearest published tiling of one image
-_LONG_CONTEXT = 128_000  # from here some providers charge more a token
+_TIER = re.compile(r"_above_(\d+)k_tokens")
 _RATES = ("input_cost_per_token", "output_cost_per_token")
 
 
@@ -42,11 +43,11 @@ class Prices:
         else:
             self._listed_as = _route(lm)
             self._entry = model_info(*self._listed_as)
-            if _RATES[0] not in self._entry:  # litellm.register_model is how LiteLLM's users give a price
+            if not self._entry.keys() & {_RATES[0], "tiered_pricing"}:  # LiteLLM's users call register_model
                 self._listed_as = None
                 self._entry = getattr(sys.modules.get("litellm"), "model_cost", {}).get(lm.model, {})
-        self.known = all(rate(self._entry, name) is not None for name in _RATES)
-        self._input, self._output = (rate(self._entry, name) or 0.0 for name in _RATES)
+        self._tiers = _tiers(self._entry)
+        self.known = all(name in self._tiers[0] for name in _RATES)
         wanted = REASONING_MAX_TOKENS if lm.supports_reasoning else DEFAULT_MAX_TOKENS
         self.max_tokens = min(wanted, self._entry.get("max_output_tokens") or wanted)
 
@@ -63,8 +64,10 @@ class Prices:
             )
 
     def plain(self, input_tokens: int, output_tokens: int) -> Cost:
-        """One call at the list price."""
-        return Cost(1, input_tokens + output_tokens, input_tokens * self._input + output_tokens * self._output)
+        """One call at the list price for a prompt of this length."""
+        rates = {name: price for tier in self._reached(input_tokens) for name, price in tier.items()}
+        usd = input_tokens * rates.get(_RATES[0], 0.0) + output_tokens * rates.get(_RATES[1], 0.0)
+        return Cost(1, input_tokens + output_tokens, usd)
 
     def worst(self, request: Request, content: dict[str, Any]) -> Cost:
         """A bound on one call. `content` is the request as JSON; no tokenizer makes more tokens than bytes."""
@@ -77,9 +80,9 @@ class Prices:
         output_tokens = config.max_tokens or self.max_tokens
         if config.reasoning and "claude" in self.model:  # DSPy adds the thinking budget to Claude's max_tokens
             output_tokens += config.reasoning.thinking_budget or EFFORT_THINKING_BUDGETS.get(config.reasoning.effort, 0)
-        special = bool(config.cache or config.service_tier or input_tokens > _LONG_CONTEXT)
-        usd = input_tokens * self._dearest((_RATES[0], "cache_creation_input_token_cost"), special)
-        usd += output_tokens * self._dearest((_RATES[1], "output_cost_per_reasoning_token"), special)
+        tiers, special = self._reached(input_tokens), bool(config.cache or config.service_tier)
+        usd = input_tokens * _dearest(tiers, (_RATES[0], "cache_creation_input_token_cost"), special)
+        usd += output_tokens * _dearest(tiers, (_RATES[1], "output_cost_per_reasoning_token"), special)
         return Cost(1, input_tokens + output_tokens, usd)
 
     def actual(self, request: Request, response: Response) -> Cost | None:
@@ -89,8 +92,9 @@ class Prices:
             return None
         cost = self.plain(usage.input_tokens, usage.output_tokens)
         discounted = usage.cache_read_tokens or usage.cache_write_tokens or usage.reasoning_tokens
-        unusual = discounted or usage.input_audio_tokens or usage.output_audio_tokens or cost.tokens > _LONG_CONTEXT
-        terms = (response.model, request.config.service_tier, (response.provider_data or {}).get("service_tier"))
+        unusual = discounted or usage.input_audio_tokens or usage.output_audio_tokens
+        served_at = (response.provider_data or {}).get("service_tier")
+        terms = (response.model, request.config.service_tier, served_at, len(self._reached(usage.input_tokens)))
         if self._listed_as is None or (terms in self._at_list_price and not unusual):
             return cost
         provider, model = self._listed_as
@@ -101,10 +105,25 @@ class Prices:
             return cost
         return Cost(1, cost.tokens, usd or cost.usd)
 
-    def _dearest(self, names: tuple[str, ...], special: bool) -> float:
-        """The highest of these rates, and if `special` of their forms for tiers, long prompts and long retention."""
-        listed = [name for name in self._entry if name.startswith(names)] if special else names
-        return max((rate(self._entry, name) or 0.0 for name in listed), default=0.0)
+    def _reached(self, input_tokens: int) -> list[dict[str, float]]:
+        return [rates for start, rates in self._tiers.items() if not start or input_tokens > start]
+
+
+def _tiers(entry: Mapping[str, Any]) -> dict[int, dict[str, float]]:
+    """The rates by the prompt length above which they hold, shortest first. The table has two ways to state them."""
+    tiers: dict[int, dict[str, float]] = {0: {}}
+    for listing in (entry, *(entry.get("tiered_pricing") or ())):
+        for name in listing:
+            if "cost" in name and (price := rate(listing, name)) is not None:
+                start = int(above[1]) * 1000 if (above := _TIER.search(name)) else int(listing.get("range", [0])[0])
+                tiers.setdefault(start, {})[_TIER.sub("", name)] = price
+    return dict(sorted(tiers.items()))
+
+
+def _dearest(tiers: list[dict[str, float]], names: tuple[str, ...], special: bool) -> float:
+    """The highest of these rates, and if `special` of their forms for service tiers and long retention."""
+    rates = (item for tier in tiers for item in tier.items())
+    return max((price for name, price in rates if name in names or (special and name.startswith(names))), default=0.0)
 
 
 def _route(lm: dspy.BaseLM) -> tuple[str, str]:

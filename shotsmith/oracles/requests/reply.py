@@ -7,6 +7,7 @@ from dspy.lm15 import Request, Response
 
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.requests.provider_errors import REFUSED
+from shotsmith.oracles.requests.truncation import had_no_room_to_think, overflowed_context
 
 
 class Reply(NamedTuple):
@@ -30,9 +31,15 @@ class Reply(NamedTuple):
 
     @classmethod
     def load(cls, record: Any, request: Request | None = None) -> "Reply | None":
-        """None for a record that is missing, damaged or not the model's own, which is then bought again."""
+        """None for a record that is missing, damaged or not the model's own, which is then bought again.
+
+        Without its request, a record that may have been cut by a limit is None too.
+        """
         try:
             cost = Cost(1, int(record["tokens"]), float(record["usd"]))
-            return cls(response_from_dict(record["response"]), record["verdict"] and REFUSED, cost)
+            response, reason = response_from_dict(record["response"]), record["verdict"] and REFUSED
         except (AttributeError, KeyError, TypeError, ValueError):
             return None
+        if overflowed_context(response, request) or had_no_room_to_think(response, request):
+            return None
+        return cls(response, reason, cost)
