@@ -38,9 +38,8 @@ def test_stored_replies_are_still_found(cache, adapter, votes):
     program = SelfConsistency(program, n=votes, early_stop=False) if votes > 1 else program
     with dspy.context(adapter=adapter):
         result = score(dspy.LM("scripted/model", engine=Engine()), 4, program=program, cache_dir=cache)
-    assert result.calls == 0
-    # The stored model always said "green", and found item 3 too long.
-    assert (result["it"].scores, result.unanswerable) == ([0, 1, 0, 0], {"too long": 1})
+    # The stored model always said "green". It found item 3 too long, which is no answer, so that is asked again.
+    assert (result.calls, result["it"].scores[:3], result.unanswerable) == (votes, [0, 1, 0], {})
 
 
 def test_a_served_model_keeps_its_name_in_the_key():

@@ -105,12 +105,12 @@ def test_the_shortcut_gives_what_the_slow_path_gives(adapter, module, tmp_path, 
     rendered, predict = [], Evaluator._predict
     _, bought = run()
     monkeypatch.setattr(Evaluator, "_predict", lambda *given: rendered.append(given[1].row) or predict(*given))
-    assert run() == (0, bought)
-    assert {row.example.question for row in rendered} <= {"item 1", "item 2", "item 3"}  # these took a second try
+    assert run() == (1, bought)  # the prompt that was too long is tried again
+    assert {row.example.question for row in rendered} <= {"item 0", "item 1", "item 2", "item 3"}  # no first answer
     assert len(bought[0]) == 4
     sql(tmp_path, "DELETE FROM Cache WHERE key LIKE 'alias:%'")
     rendered.clear()
-    assert run() == (0, bought)
+    assert run() == (1, bought)
     assert len(rendered) == 8
 
 
