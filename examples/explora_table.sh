@@ -8,7 +8,7 @@ for task in ${TASKS:-gsm8k aqua tabmwp finqa strategyqa}; do
     bench() {
         name=$1
         shift
-        shotsmith bench "$task" --model openai/gpt-6-luna --adapter plain \
+        shotsmith bench "$task" --model openai/gpt-6-luna --reasoning-effort none --adapter plain \
             --select-model hosted_vllm/mistralai/Mistral-7B-Instruct-v0.3 \
             --select-api-base http://localhost:8000/v1 --select-price 0,0 \
             --k 5 --max-demo-tokens 8000 --calls 600 --seeds 1 --train-size 10000 --test-size 10000 \

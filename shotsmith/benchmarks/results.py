@@ -31,6 +31,7 @@ class Settings(pydantic.BaseModel, frozen=True):
     max_demo_tokens: int | None = None
     temperature: float | None = None
     max_tokens: int | None = None
+    reasoning_effort: str | None = None
     rounds: int | None = None
     """These three are written only where the user set them."""
 
@@ -115,7 +116,8 @@ class Results(pydantic.BaseModel):
         return student_interval([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
 
     def to_dict(self) -> dict[str, Any]:
-        unset = {name for name in ("temperature", "max_tokens", "rounds") if getattr(self.settings, name) is None}
+        optional = ("temperature", "max_tokens", "reasoning_effort", "rounds")
+        unset = {name for name in optional if getattr(self.settings, name) is None}
         content = self.model_dump(mode="json", exclude={"settings": unset})
         runs = content.pop("runs")
         return {**content, "summary": [each.model_dump() for each in self.summary()], "runs": runs}

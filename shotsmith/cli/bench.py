@@ -94,7 +94,9 @@ def command(
         select_lm = None
         if select_model and access.budget:
             address = select_api_base or (None if selects_locally else options.api_base)
-            own = dataclasses.replace(options, model=select_model, api_base=address, price=select_price)
+            own = dataclasses.replace(
+                options, model=select_model, api_base=address, price=select_price, reasoning_effort=None
+            )
             select_lm = _selecting_model(own, chosen.max_tokens, access.budget)
         settings = Settings(
             task=chosen.name,
@@ -109,6 +111,7 @@ def command(
             max_demo_tokens=max_demo_tokens,
             temperature=options.temperature,
             max_tokens=options.max_tokens,
+            reasoning_effort=options.reasoning_effort,
             rounds=rounds if rounds > 1 else None,
         )
         benchmark = Benchmark(chosen, splits, settings, entries, sizes.seeds, access, out, select_lm, manual)

@@ -151,7 +151,9 @@ def test_manual_demos_come_from_a_file_and_may_not_change(bench, server, tmp_pat
         bench(options, "b", "gsm8k")
 
 
-@pytest.mark.parametrize("change", ["--k 2", "--test-size 9", "--votes 3", "--adapter chat", "--temperature 1"])
+@pytest.mark.parametrize(
+    "change", ["--k 2", "--test-size 9", "--votes 3", "--adapter chat", "--temperature 1", "--reasoning-effort low"]
+)
 def test_other_settings_in_the_same_folder_are_refused(bench, change):
     bench(f"{SMALL} --max-calls 0")
     with pytest.raises(InputError, match="other settings"):
