@@ -17,6 +17,7 @@ import dspy
 
 from shotsmith import Explora, LocalLM, PlainAdapter, compare
 from shotsmith.benchmarks.baselines.optimizers import RandomSet
+from shotsmith.benchmarks.intervals import in_percent
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.oracles.intervals import student_interval
 
@@ -53,11 +54,11 @@ def main() -> None:
         }
         comparison = compare(programs, test, task.metric)
         for name in programs:
-            scores[name].append(100 * comparison[name].score)
-        scores["Explora, command"].append(100 * through_the_command(rows, test, program.signature.instructions, seed))
+            scores[name].append(comparison[name].score)
+        scores["Explora, command"].append(through_the_command(rows, test, program.signature.instructions, seed))
     for name, own in scores.items():
-        by_seed = ", ".join(f"{score:.1f}" for score in own)
-        print("| {} | {} | {:.1f} ({:.1f} to {:.1f}) |".format(name, by_seed, *student_interval(own)))
+        by_seed = ", ".join(f"{100 * score:.1f}" for score in own)
+        print(f"| {name} | {by_seed} | {in_percent(student_interval(own))} |")
 
 
 if __name__ == "__main__":

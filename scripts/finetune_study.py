@@ -16,6 +16,7 @@ from typing import Any
 import dspy
 
 from shotsmith import ExemplarSet, Feeder, LocalLM, PlainAdapter, Pool, compare
+from shotsmith.benchmarks.intervals import in_percent
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.models.encoder import DEFAULT_ENCODER
 from shotsmith.models.finetune import train
@@ -88,11 +89,6 @@ class Trial:
         return {name: scores[name].score for name in programs}
 
 
-def percent(values: list[float], sign: str = "") -> str:
-    mean, low, high = student_interval([100 * value for value in values])
-    return f"{mean:{sign}.1f}" + (f" ({low:{sign}.1f} to {high:{sign}.1f})" if len(values) > 1 else "")
-
-
 def table(results: dict[str, dict[str, dict[str, Cell]]]) -> str:
     lines = [
         "| task | tuned on | seeds | rows | no demos, % | against the mined pool | retrieved demos, % "
@@ -106,7 +102,8 @@ def table(results: dict[str, dict[str, dict[str, Cell]]]) -> str:
             scores = []
             for key in ("no demos", "retrieved"):
                 leads = [trial[arm][key] - trial["mined pool"][key] for trial in trials]
-                scores += [percent([t[arm][key] for t in trials]), "" if arm == "mined pool" else percent(leads, "+")]
+                scores.append(in_percent(student_interval([trial[arm][key] for trial in trials])))
+                scores.append("" if arm == "mined pool" else in_percent(student_interval(leads), "+"))
             times = [f"{seconds:.0f}" for seconds in (mining, tuning, mining + tuning)]
             lines.append(f"| {' | '.join([task, arm, str(len(trials)), f'{rows:.0f}', *scores, *times])} |")
     note = "Means with 95% Student intervals over seeds; differences are paired by seed. Times are CPU seconds."

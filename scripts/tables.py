@@ -3,6 +3,7 @@
 from pathlib import Path
 from statistics import fmean
 
+from shotsmith.benchmarks.intervals import in_percent
 from shotsmith.benchmarks.plot import plot_svg
 from shotsmith.benchmarks.results import Results, Summary
 from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE
@@ -18,21 +19,16 @@ def order(row: Summary) -> tuple[int, bool, str]:
     return int(row.name.partition("@")[2] or 0), row.name not in ("zero-shot", *RACES), row.method
 
 
-def percent(interval: Interval, sign: str = "") -> str:
-    mean, low, high = (f"{100 * value:{sign}.1f}" for value in interval)
-    return f"{mean} (one seed)" if interval.high == float("inf") else f"{mean} ({low} to {high})"
-
-
 def accuracy(row: Summary | None) -> str:
     if row is None:
         return ""
-    return f"{percent(Interval(row.score, row.low, row.high))}, n={len(row.seeds)}"
+    return f"{in_percent(Interval(row.score, row.low, row.high))}, n={len(row.seeds)}"
 
 
 def lead(results: Results, name: str, over: str) -> str:
     if not {name, over} <= results.by_name().keys():
         return ""
-    return percent(results.gain(name, over), "+")
+    return in_percent(results.gain(name, over), "+")
 
 
 def table(header: list[str], rows: list[list[str]]) -> None:
@@ -86,8 +82,8 @@ def reasoning(stored: dict[str, Results]) -> None:
         for results in (each for each in stored.values() if each.settings.task == task):
             votes = f", {results.settings.votes} votes" if results.settings.votes > 1 else ""
             for run in results.runs:
-                score = percent(mean_interval(run.scores))
-                paired = "" if run is baseline else percent(paired_interval(run.scores, baseline.scores), "+")
+                score = in_percent(mean_interval(run.scores))
+                paired = "" if run is baseline else in_percent(paired_interval(run.scores, baseline.scores), "+")
                 rows.append([title, f"`{run.name}`{votes}", str(run.calls), str(len(run.scores)), score, paired])
     table(["Task", "Method", "Calls made", "Test rows", "Accuracy", "Lead over `random`"], rows)
 

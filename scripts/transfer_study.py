@@ -15,8 +15,9 @@ import dspy
 import numpy as np
 
 from shotsmith import LocalLM, PlainAdapter, Race, compare, transfer
+from shotsmith.benchmarks.intervals import in_percent
 from shotsmith.benchmarks.tasks import get_task
-from shotsmith.oracles.intervals import student_interval
+from shotsmith.oracles.intervals import Interval, student_interval
 
 SOURCE_CHECKS, TRAIN_ROWS = 600, 600
 VERIFIED = "verified, 200 calls"
@@ -51,14 +52,14 @@ def main() -> None:
             programs[f"from scratch, {checks} calls"] = search.compile(task.program(), rows)
         comparison = compare(programs, test, task.metric, lm=target)
         for name in programs:
-            scores[name].append(100 * comparison[name].score)
-        print(f"Seed {seed}:", "; ".join(f"{name} {own[-1]:.1f}" for name, own in scores.items()), flush=True)
+            scores[name].append(comparison[name].score)
+        print(f"Seed {seed}:", "; ".join(f"{name} {own[-1]:.1%}" for name, own in scores.items()), flush=True)
 
     print("| On the target | Accuracy, with its 95% interval over seeds | Verified less this |\n| --- | --- | --- |")
     for name, own in scores.items():
         lead = student_interval([ours - theirs for ours, theirs in zip(scores[VERIFIED], own, strict=True)])
-        paired = "" if name == VERIFIED else "{:+.1f} ({:+.1f} to {:+.1f})".format(*lead)
-        accuracy = "{:.1f} ({:.1f} to {:.1f})".format(*np.clip(student_interval(own), 0, 100))
+        paired = "" if name == VERIFIED else in_percent(lead, "+")
+        accuracy = in_percent(Interval(*np.clip(student_interval(own), 0, 1)))
         print(f"| {name} | {accuracy} | {paired} |")
 
 

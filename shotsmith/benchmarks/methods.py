@@ -195,7 +195,7 @@ def _without_rationales(setup: Setup) -> Setup:
     return dataclasses.replace(setup, rows=[row.without(*{"reasoning"} & set(row.keys())) for row in setup.rows])
 
 
-class Entry(NamedTuple):
+class PlannedMethod(NamedTuple):
     """A method, and the calls that it plans for if it plans for any."""
 
     method: str
@@ -204,12 +204,12 @@ class Entry(NamedTuple):
     def __str__(self) -> str:
         return self.method if self.calls is None else f"{self.method}@{self.calls}"
 
-    def planned(self, calls: int) -> "Entry":
+    def planned(self, calls: int) -> "PlannedMethod":
         """With these calls, if it plans for calls and its name gave none."""
-        return Entry(self.method, self.calls or calls) if METHODS[self.method].plans_calls else self
+        return PlannedMethod(self.method, self.calls or calls) if METHODS[self.method].plans_calls else self
 
 
-def parse_entries(names: Sequence[str]) -> list[Entry]:
+def parse_methods(names: Sequence[str]) -> list[PlannedMethod]:
     """Read names such as "random", "race" and "mipro@4800"."""
     entries = []
     for name in names:
@@ -222,7 +222,7 @@ def parse_entries(names: Sequence[str]) -> list[Entry]:
             raise InputError(f"Cannot read {name!r}. Only {planners} take a number of calls, as in race@600.")
         if method == "mipro":
             peers.require_optuna()
-        entries.append(Entry(method, int(calls) if at else None))
+        entries.append(PlannedMethod(method, int(calls) if at else None))
     if not entries:
         raise InputError(f"No method was named. Choose from: {', '.join(METHODS)}.")
     return list(dict.fromkeys(entries))

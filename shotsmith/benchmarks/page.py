@@ -1,18 +1,26 @@
 """One self-contained HTML page for a benchmark's results."""
 
-from shotsmith.benchmarks.plot import TEMPLATES, plot_svg
+import jinja2
+
+from shotsmith.benchmarks.plot import can_plot, plot_svg
 from shotsmith.benchmarks.results import SLICES, Results
 from shotsmith.oracles.progress import dollars
 from shotsmith.storage import PathLike, write_text
 
-__all__ = ["plot_svg", "write_page"]
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("shotsmith.benchmarks"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 def write_page(results: Results, path: PathLike) -> None:
-    page = TEMPLATES.get_template("page.html").render(
+    page = _TEMPLATES.get_template("page.html").render(
         results=results,
         summary=sorted(results.summary(), key=lambda row: -row.score),
-        plot=plot_svg({"": results}),
+        plot=plot_svg({"": results}) if results.runs and can_plot() else None,
         slices=SLICES,
         dollars=dollars,
     )

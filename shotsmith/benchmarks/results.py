@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pydantic
 
+from shotsmith.benchmarks.intervals import gain_interval, score_interval
 from shotsmith.errors import InputError
-from shotsmith.oracles.intervals import Interval, mean_interval, student_interval
+from shotsmith.oracles.intervals import Interval
 from shotsmith.programs.demos import Demo
 from shotsmith.storage import PathLike, read_document, write_document
 
@@ -16,7 +17,7 @@ _KIND, _VERSION = "benchmark", 1
 SLICES = 5
 
 
-class Settings(pydantic.BaseModel, frozen=True):
+class BenchmarkSettings(pydantic.BaseModel, frozen=True):
     """What every run in one results file shares."""
 
     task: str
@@ -33,10 +34,10 @@ class Settings(pydantic.BaseModel, frozen=True):
     max_tokens: int | None = None
     reasoning_effort: str | None = None
     rounds: int | None = None
-    """These three are written only where the user set them."""
+    """These four are written only where the user set them."""
 
 
-class Run(pydantic.BaseModel):
+class SeedResult(pydantic.BaseModel):
     """One method on one seed."""
 
     method: str
@@ -83,7 +84,7 @@ class Summary(pydantic.BaseModel):
     score: float
     low: float
     high: float
-    """A 95% interval: Student's over the seeds or, where they do not differ, Wilson's over the test rows."""
+    """A 95% interval over the seeds and the test rows together."""
     slice_deviation: float
     """The standard deviation of the score across five slices of the test rows."""
     usd: float | None
@@ -91,7 +92,7 @@ class Summary(pydantic.BaseModel):
 
 
 class Results(pydantic.BaseModel):
-    settings: Settings
+    settings: BenchmarkSettings
     credit: str
     complete: bool = False
     """False while runs that were asked for are missing, as after a cap, an error or Ctrl-C."""
@@ -99,10 +100,17 @@ class Results(pydantic.BaseModel):
     calls_sent: int = 0
     usd: float | None = 0.0
     """The two totals are over every time that the benchmark was run or resumed."""
-    runs: list[Run] = []
+    runs: list[SeedResult] = []
 
-    def by_name(self) -> dict[str, list[Run]]:
-        groups: dict[str, list[Run]] = defaultdict(list)
+    @pydantic.field_validator("runs")
+    @classmethod
+    def _on_the_same_rows(cls, runs: list[SeedResult]) -> list[SeedResult]:
+        if len(sizes := {len(run.scores) for run in runs}) > 1 or 0 in sizes:
+            raise ValueError("every run must have one score for each test row")
+        return runs
+
+    def by_name(self) -> dict[str, list[SeedResult]]:
+        groups: dict[str, list[SeedResult]] = defaultdict(list)
         for run in self.runs:
             groups[run.name].append(run)
         return dict(groups)
@@ -111,9 +119,11 @@ class Results(pydantic.BaseModel):
         return [_summarise(name, runs) for name, runs in self.by_name().items()]
 
     def gain(self, name: str, over: str) -> Interval:
-        """One method's lead over another, paired by seed: both had the same rows."""
-        ours, theirs = ({run.seed: run.score for run in self.by_name()[each]} for each in (name, over))
-        return student_interval([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
+        """One method's lead over another, paired by seed and by test row."""
+        ours, theirs = ({run.seed: run.scores for run in self.by_name()[each]} for each in (name, over))
+        if not (seeds := sorted(ours.keys() & theirs.keys())):
+            raise InputError(f"{name} and {over} have no seed in common. Run them on the same seeds.")
+        return gain_interval(*(np.array([side[seed] for seed in seeds]) for side in (ours, theirs)))
 
     def to_dict(self) -> dict[str, Any]:
         optional = ("temperature", "max_tokens", "reasoning_effort", "rounds")
@@ -133,9 +143,8 @@ class Results(pydantic.BaseModel):
             raise InputError(f"{path} is damaged, so restore it or choose another folder: {error}") from None
 
 
-def _summarise(name: str, runs: list[Run]) -> Summary:
-    means = [run.score for run in runs]
-    score, low, high = student_interval(means) if len(set(means)) > 1 else mean_interval(runs[0].scores)
+def _summarise(name: str, runs: list[SeedResult]) -> Summary:
+    score, low, high = score_interval(np.array([run.scores for run in runs]))
     slices = [[part.mean() for part in np.array_split(run.scores, min(SLICES, len(run.scores)))] for run in runs]
     priced = [run.usd for run in runs if run.usd is not None]
     return Summary(
@@ -144,8 +153,8 @@ def _summarise(name: str, runs: list[Run]) -> Summary:
         seeds=sorted(run.seed for run in runs),
         calls=float(np.mean([run.calls for run in runs])),
         score=score,
-        low=max(0.0, low),
-        high=min(1.0, high),
+        low=low,
+        high=high,
         slice_deviation=float(np.std(slices, axis=1).mean()),
         usd=math.fsum(priced) if len(priced) == len(runs) else None,
         seconds=math.fsum(run.seconds for run in runs),

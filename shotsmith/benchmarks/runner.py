@@ -11,9 +11,9 @@ from typing import Any, cast
 
 import dspy
 
-from shotsmith.benchmarks.methods import METHODS, Entry, Setup
+from shotsmith.benchmarks.methods import METHODS, PlannedMethod, Setup
 from shotsmith.benchmarks.page import write_page
-from shotsmith.benchmarks.results import Results, Run, Settings
+from shotsmith.benchmarks.results import BenchmarkSettings, Results, SeedResult
 from shotsmith.benchmarks.splits import Splits
 from shotsmith.benchmarks.tasks import Task
 from shotsmith.errors import InputError
@@ -28,6 +28,7 @@ from shotsmith.programs.content import demo_tokens
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Method as RetrievalMethod
 from shotsmith.programs.self_consistency import SelfConsistency
+from shotsmith.storage import recover, replacing
 
 RESULTS_FILE, PAGE_FILE = "results.json", "report.html"
 
@@ -38,8 +39,8 @@ class Benchmark:
 
     task: Task
     splits: Splits
-    settings: Settings
-    entries: Sequence[Entry]
+    settings: BenchmarkSettings
+    entries: Sequence[PlannedMethod]
     seeds: int
     access: Access
     """Its model answers the test rows."""
@@ -60,7 +61,7 @@ class Benchmark:
             method, setup = METHODS[entry.method], self._setup(entry, 0, uncapped)
             selection = method.estimate(setup).times(0 if mined and method.mines else seeds, seeds)
             mined |= method.mines
-            programs = [method.select(setup).program] if method.fixed else self._stand_ins(setup.rows)
+            programs = [method.select(setup).program] if method.fixed else self._sample_programs(setup.rows)
             tests = [
                 estimate_comparison({"": self._voting(p)}, self.test, self.task.metric, uncapped) for p in programs
             ]
@@ -68,7 +69,7 @@ class Benchmark:
             total += selection + dataclasses.replace(tests[0], upper=tests[-1].upper).times(repeats, repeats)
         return total
 
-    def run(self, on_run: Callable[[Run], None] = lambda run: None) -> Results:
+    def run(self, on_run: Callable[[SeedResult], None] = lambda run: None) -> Results:
         estimate = self.estimate()  # so that a later method's bad setting costs nothing
         if not self.access.is_capped:
             require_a_cap(estimate)
@@ -86,8 +87,9 @@ class Benchmark:
             results.usd = None if results.usd is None else results.usd + spent.usd
             results.missing = [f"{entry} (seed {seed})" for entry, seed in self._missing()]
             results.complete = not results.missing
-            results.save(self.out / RESULTS_FILE)
-            write_page(results, self.out / PAGE_FILE)
+            with replacing(self.out) as draft:
+                results.save(draft / RESULTS_FILE)
+                write_page(results, draft / PAGE_FILE)
 
         save()  # first, so that a folder that cannot be written costs nothing
         try:
@@ -101,7 +103,7 @@ class Benchmark:
             save()
         return self.results
 
-    def _run(self, entry: Entry, seed: int, access: Access) -> Run | None:
+    def _run(self, entry: PlannedMethod, seed: int, access: Access) -> SeedResult | None:
         program, selection = METHODS[entry.method].select(self._setup(entry, seed, access))
         self._note_price(selection)
         if program is None:
@@ -111,7 +113,7 @@ class Benchmark:
         if test.cut_short:
             return None
         exemplars = ExemplarSet.from_program(program)
-        return Run(
+        return SeedResult(
             method=entry.method,
             planned_calls=entry.calls,
             seed=seed,
@@ -125,7 +127,7 @@ class Benchmark:
             scores=test[str(entry)].scores,
         )
 
-    def _stand_ins(self, rows: list[dspy.Example]) -> list[dspy.Module]:
+    def _sample_programs(self, rows: list[dspy.Example]) -> list[dspy.Module]:
         """Programs with demos of the usual length, and of the greatest that a method could choose."""
         k, bound = self.settings.k, self.settings.max_demo_tokens or math.inf
         fields = self.task.program().predictors()[0].signature.fields
@@ -141,7 +143,7 @@ class Benchmark:
         if spending.usd is None:
             self.results.usd = None
 
-    def _setup(self, entry: Entry, seed: int, access: Access) -> Setup:
+    def _setup(self, entry: PlannedMethod, seed: int, access: Access) -> Setup:
         settings = self.settings
         selects = self.select_lm and not METHODS[entry.method].fixed
         return Setup(
@@ -160,7 +162,7 @@ class Benchmark:
     def _voting(self, program: dspy.Module) -> dspy.Module:
         return SelfConsistency(program, n=self.settings.votes) if self.settings.votes > 1 else program
 
-    def _missing(self) -> list[tuple[Entry, int]]:
+    def _missing(self) -> list[tuple[PlannedMethod, int]]:
         """Seed by seed, so that a run cut short has every method's first seeds."""
         done = {(run.name, run.seed) for run in self.results.runs}
         return [(e, seed) for seed in range(self.seeds) for e in self.entries if (str(e), seed) not in done]
@@ -168,7 +170,7 @@ class Benchmark:
     def _refuse_other_settings(self) -> None:
         before, now = self.results.settings.model_dump(), self.settings.model_dump()
         changed = [f"{name} was {before[name]}" for name in now if before[name] != now[name]]
-        manual = Entry("manual", None)
+        manual = PlannedMethod("manual", None)
         if manual in self.entries and (runs := self.results.by_name().get("manual")):
             program = METHODS["manual"].select(self._setup(manual, 0, self.access)).program
             changed += ["the manual demos differ"] * (runs[0].demos != _demos(program))
@@ -180,6 +182,7 @@ class Benchmark:
 
 
 def earlier_results(out: Path) -> Results | None:
+    recover(out)
     return Results.load(out / RESULTS_FILE) if (out / RESULTS_FILE).is_file() else None
 
 

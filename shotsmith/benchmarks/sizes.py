@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shotsmith.benchmarks.methods import METHODS, Entry
+from shotsmith.benchmarks.methods import METHODS, PlannedMethod
 
 CALLS, SEEDS = 600, 3
 _FEWEST_CALLS = 20
@@ -20,7 +20,7 @@ class Sizes(NamedTuple):
 
 
 def plan_sizes(
-    entries: Sequence[Entry],
+    entries: Sequence[PlannedMethod],
     cap: int | None,
     *,
     k: int,

@@ -49,12 +49,13 @@ def command(
     out: Out = OUT,
 ) -> None:
     """Run methods side by side on a public task, under one cap. The same command resumes a run that was cut short."""
-    from shotsmith.benchmarks.methods import parse_entries
-    from shotsmith.benchmarks.results import Run, Settings
+    from shotsmith.benchmarks.methods import parse_methods
+    from shotsmith.benchmarks.results import BenchmarkSettings, SeedResult
     from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE, Benchmark, earlier_results
     from shotsmith.benchmarks.sizes import plan_sizes
     from shotsmith.benchmarks.tasks import get_task
     from shotsmith.cli.models import connected
+    from shotsmith.cli.outputs import OutFolder
     from shotsmith.data.readers import read_table
     from shotsmith.models.local import PREFIX
     from shotsmith.programs.adapter_wrapper import current_adapter
@@ -62,11 +63,12 @@ def command(
 
     output, chosen = Output(options.as_json), get_task(task)
     names = [*(methods or []), *(more_methods or [])] or ["zero-shot,random,race"]
-    entries = parse_entries(",".join(names).replace(",", " ").split())
+    entries = parse_methods(",".join(names).replace(",", " ").split())
     if retriever not in (None, *METHODS):
         raise InputError(f"--retriever is {retriever!r}. Choose one of {', '.join(METHODS)}.")
     if (select_api_base or select_price) and not select_model:
         raise InputError("--select-api-base and --select-price describe --select-model. Name that model too.")
+    OutFolder(out, (RESULTS_FILE, PAGE_FILE), output).protect(manual_demos)
     manual = read_table(manual_demos).rows if manual_demos else []
     splits = chosen.load(data_dir)
     if earlier := earlier_results(out):  # its rows stay, whatever today's cap
@@ -87,7 +89,7 @@ def command(
     if selects_locally:  # demos are chosen and tested in one format, and small models follow only this one
         options.adapter = options.adapter or "plain"
 
-    def announce(run: Run) -> None:
+    def announce(run: SeedResult) -> None:
         output.say(f"{run.name}, seed {run.seed}: {run.score:.1%} after {run.calls:,} calls")
 
     with connected(options, chosen.max_tokens) as access:
@@ -98,7 +100,7 @@ def command(
                 options, model=select_model, api_base=address, price=select_price, reasoning_effort=None
             )
             select_lm = _selecting_model(own, chosen.max_tokens, access.budget)
-        settings = Settings(
+        settings = BenchmarkSettings(
             task=chosen.name,
             model=options.model,
             select_model=select_model,
@@ -126,7 +128,10 @@ def command(
                 estimate = dataclasses.replace(estimate, notes=(*estimate.notes, note))
             output.estimate(estimate)
             return
+        before = benchmark.results.calls_sent, len(benchmark.results.runs)
         results = benchmark.run(announce)
+    if not results.complete and (results.calls_sent, len(results.runs)) == before:
+        raise InputError("The cap is too small to send one request, so no run was added. Raise it.")
 
     output.say(_summary(results))
     output.say(f"Wrote {out / RESULTS_FILE} and {out / PAGE_FILE}.")

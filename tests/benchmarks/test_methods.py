@@ -5,8 +5,8 @@ import dspy
 import pytest
 import scripted
 
-from shotsmith.benchmarks.methods import METHODS, Entry, parse_entries
-from shotsmith.benchmarks.results import Settings
+from shotsmith.benchmarks.methods import METHODS, PlannedMethod, parse_methods
+from shotsmith.benchmarks.results import BenchmarkSettings
 from shotsmith.benchmarks.runner import Benchmark
 from shotsmith.benchmarks.sizes import Sizes, plan_sizes
 from shotsmith.benchmarks.tasks import get_task
@@ -28,8 +28,10 @@ def run(tmp_path, monkeypatch):
         task, engine = get_task(task), scripted.Engine(bench_tasks.reply)
         lm = dspy.LM("scripted/model", engine=engine, max_tokens=32)
         access = Access(lm, Budget(prices={lm.model: (1, 2)}), tmp_path / "cache", num_threads=2, progress=False)
-        settings = Settings(task=task.name, model="", adapter="", k=K, train_size=24, test_size=TEST_ROWS, **settings)
-        entries = [entry.planned(30) for entry in parse_entries(names)]
+        settings = BenchmarkSettings(
+            task=task.name, model="", adapter="", k=K, train_size=24, test_size=TEST_ROWS, **settings
+        )
+        entries = [entry.planned(30) for entry in parse_methods(names)]
         splits = task.load(bench_tasks.write_tasks(tmp_path))
         benchmark = Benchmark(task, splits, settings, entries, 1, access, tmp_path / "out", manual=MANUAL)
         estimate = benchmark.estimate()
@@ -101,14 +103,18 @@ def test_max_demo_tokens_binds_dspys_optimizers_too(run):
 
 
 def test_names_are_read_with_their_aliases_and_calls():
-    entries = parse_entries(["Zero_Shot", "MIPROv2@4800", "race", "race"])
-    assert [entry.planned(600) for entry in entries] == [("zero-shot", None), ("mipro", 4800), Entry("race", 600)]
+    entries = parse_methods(["Zero_Shot", "MIPROv2@4800", "race", "race"])
+    assert [entry.planned(600) for entry in entries] == [
+        ("zero-shot", None),
+        ("mipro", 4800),
+        PlannedMethod("race", 600),
+    ]
 
 
 @pytest.mark.parametrize("names", [["lens"], ["random@5"], ["race@0"], ["race@many"], []])
 def test_a_bad_name_lists_the_good_ones(names):
     with pytest.raises(InputError, match="race"):
-        parse_entries(names)
+        parse_methods(names)
 
 
 @pytest.mark.parametrize(
@@ -126,4 +132,4 @@ def test_a_bad_name_lists_the_good_ones(names):
     ],
 )
 def test_sizes_follow_the_cap(names, cap, given, planned):
-    assert plan_sizes(parse_entries(names.split()), cap, k=6, **given) == planned
+    assert plan_sizes(parse_methods(names.split()), cap, k=6, **given) == planned

@@ -1,9 +1,9 @@
 """The page and the plot, on made-up results."""
 
-import itertools
 import os
 import shutil
 import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,18 +11,19 @@ import pytest
 from bs4 import BeautifulSoup
 
 from shotsmith.benchmarks.methods import METHODS
-from shotsmith.benchmarks.page import plot_svg, write_page
-from shotsmith.benchmarks.results import Results, Run, Settings
+from shotsmith.benchmarks.page import write_page
+from shotsmith.benchmarks.plot import plot_svg
+from shotsmith.benchmarks.results import BenchmarkSettings, Results, SeedResult
 
 MARKUP = "</td><script>document.title = 'ran'</script><img src=x> [red]&amp; {{ 6 * 7 }}"
 
 
 def made_up(calls_by_method, text="Who?", **fields):
     rng = np.random.default_rng(0)
-    settings = Settings(task="trec", model=text, adapter="PlainAdapter", k=1, train_size=600, test_size=300)
+    settings = BenchmarkSettings(task="trec", model=text, adapter="PlainAdapter", k=1, train_size=600, test_size=300)
     shared = {"usd": 0.25, "seconds": 2, "unanswerable": 0, "instructions": text, "demos": [{"question": text}]}
     runs = [
-        Run(
+        SeedResult(
             method=method,
             planned_calls=calls or None,
             seed=seed,
@@ -65,27 +66,18 @@ def test_a_run_cut_short_is_marked_even_with_nothing_to_show(tmp_path):
     assert "cut short" in page.select_one(".cut").text and "race@600 (seed 0)" in page.text
 
 
-def test_a_crowded_plot_keeps_labels_and_points_apart_and_calls_on_a_log_axis():
-    results = crowded()
-    panel = BeautifulSoup(plot_svg({"TREC": results}), "html.parser").select_one(".panel")
-    heights = sorted(float(label["y"]) for label in panel.select(".band text"))
-    places = {
-        point.title.text.partition(":")[0]: float(point.select("path")[0]["d"][1:].split()[0])
-        for point in panel.select(".point")
-    }
-    assert len(heights) + len(places) == len(results.summary())
-    assert min(b - a for a, b in itertools.pairwise(heights)) > 16
-    assert min(b - a for a, b in itertools.pairwise(sorted(places.values()))) > 5
-    doubling = (places["mipro@4800"] - places["race@1200"]) / 2
-    assert places["race@1200"] - places["race@150"] == pytest.approx(3 * doubling, abs=0.5)
-    assert all(abs(places[name] - places["race@1200"] + doubling) < doubling / 5 for name in places if "@600" in name)
-
-
-def test_the_plot_stands_alone_with_a_panel_for_each_entry():
-    svg = ElementTree.fromstring(plot_svg({MARKUP: crowded(), "b": made_up({"random": [0]}), "c": made_up({})}))
+def test_the_plot_stands_alone_and_names_each_panel_and_method():
+    panels = {MARKUP + " $x$": crowded(), "b": made_up({"random": [0]}), "c": made_up({})}
+    svg = ElementTree.fromstring(text := plot_svg(panels))
     assert svg.tag == "{http://www.w3.org/2000/svg}svg"
-    assert svg.find("{*}rect").get("fill") == "#fff"
-    assert [panel[0].text for panel in svg.findall("{*}g[@class='panel']")] == [MARKUP, "b", "c"]
+    assert {*panels, *METHODS, "200", "1,000", "5,000"} <= {each.text for each in svg.findall(".//{*}text")}
+    assert text == plot_svg(panels)
+
+
+def test_without_the_extra_the_page_has_its_table_and_says_how_to_get_the_plot(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    page = page_of(made_up({"race": [600]}), tmp_path)
+    assert "shotsmith[bench]" in page.text and page.select(".figures") and not page.select("svg")
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")

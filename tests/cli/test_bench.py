@@ -155,7 +155,7 @@ def test_manual_demos_come_from_a_file_and_may_not_change(bench, server, tmp_pat
     "change", ["--k 2", "--test-size 9", "--votes 3", "--adapter chat", "--temperature 1", "--reasoning-effort low"]
 )
 def test_other_settings_in_the_same_folder_are_refused(bench, change):
-    bench(f"{SMALL} --max-calls 0")
+    bench(f"{SMALL} --max-calls 1")
     with pytest.raises(InputError, match="other settings"):
         bench(f"{SMALL} {change}")
 
@@ -171,6 +171,7 @@ def test_other_settings_in_the_same_folder_are_refused(bench, change):
         ("--retriever best", "similar"),
         ("--select-price 1,1", "--select-model"),
         ("--data-dir nowhere", "nowhere"),
+        ("--max-calls 0", "too small"),
         ("--seeds 1000", "--max-calls"),
         ("--out data/trec/TREC_10.label", "Cannot write"),
     ],

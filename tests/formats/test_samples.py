@@ -67,6 +67,8 @@ def test_nothing_in_a_document_is_lost(name, tmp_path):
     DOCUMENTS[name].load(SAMPLES / name).save(tmp_path / name)
     old, new = (json.loads((folder / name).read_bytes()) for folder in (SAMPLES, tmp_path))
     del old["version"]
+    for row in old.get("summary", ()):  # an interval is worked out afresh from the scores
+        del row["low"], row["high"]
     assert holds(new, old)
 
 
