@@ -1,6 +1,8 @@
 import datetime
 import enum
 import itertools
+import random
+import re
 from typing import Literal
 
 import dspy
@@ -17,7 +19,7 @@ class Colour(enum.Enum):
 
 class Place(pydantic.BaseModel):
     city: str
-    codes: list[Literal["01", "1"]] = []
+    codes: list[Literal["1.0", "1"]] = []
     within: "Place | None" = None
 
 
@@ -26,8 +28,12 @@ class Place(pydantic.BaseModel):
     [
         ["1,000", "1000.0", 1000, 1000.0, "$1,000", "1000.", "The answer is \\boxed{1000}", "1 thousand", "1e3"],
         ["1/2", "0.5", ".50", 0.5],
+        ["2.5", "2.50", "$2.50", "'2.5'", "2 1/2"],
+        ["$3.10", "3.1"],
+        ["5 km", "5km", "5.0 KM."],
+        ["yes", "Yes!", '"Yes."', "*yes*"],
         ["-5", "\N{MINUS SIGN}5", -5],
-        ["E", "(e)", "E)10", "e", "E.", "[E]", "Answer: E", "Option E", "**E**"],
+        ["E", "(e)", "E)", "e", "E.", "[E]", "Answer: E", "Option E", "**E**"],
         ["Paris", " paris.", "PARIS"],
         [["a b", "1.0"], ("A  B", 1)],
         [{"x": 1, "y": 2}, {"y": 2.0, "x": 1}],
@@ -45,12 +51,20 @@ def test_spellings_of_one_answer_are_one_vote(same):
     [
         ["5", "-5", "5%", "0.05", "5 km", "5 miles", "5 or 6", "5:30", "1.2.5", "2+3"],
         ["A", "B", "A cat", "A) 1, B) 2", "a) 1, b) 3", "E. coli", "E. faecalis"],
-        ["C++", "C#", "C", "*", ".", ""],
+        ["C++", "C#", "C", "*", ".", "..", "...", ""],
+        ["H.264", "H.265", "H", "B.1.1.7", "B.1.617.2", "a) buy", "a) sell", "A", "A: 1", "A: 2"],
+        ["02134", "2134", "002134", "0", "00", "0e12", "0e34", "12E3", "12000"],
+        ["1.1", "1.10", "v1.1", "v1.10", "1.1.0", "3.2", "3.20"],
+        [{"version": "2.50"}, {"version": "2.5"}],
+        ["+15551234567", "15551234567", "555-1234", "555-1235", "555 1234"],
+        ["1/2", "10/20", "2/4", "01/2", "5/1", "5", "1/2/2020", "2020-01-02", "2020-02-01"],
+        ["$5", "€5", "£5", "5 mW", "5 MW", "5 Mb", "5 MB", "5'", '5"', "5!", "5 m", "5 m²", "5 m/s"],
+        ["A*", "A", "n!", "n", "f'", "f", "*args", "**args", "args", "a**b + c**d", "ab + cd"],
         [True, 1, False, 0, None, float("inf")],
         [[1, 2], [2, 1], {1, 2}],
         [Colour.LOWER, Colour.UPPER],
         [datetime.date(2020, 1, 2), datetime.date(2020, 2, 1)],
-        [10**400, 10**400 + 1, "9" * 5000],
+        [10**400, 10**400 + 1, "9" * 5000, 10**5000, "9007199254740993", "9007199254740992"],
         [dspy.Prediction(reasoning="a"), dspy.Prediction(reasoning="b")],
     ],
 )
@@ -58,12 +72,36 @@ def test_different_answers_are_different_votes(different):
     assert len(set(map(ballot, different))) == len(different)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_codes_are_equal_only_as_the_same_text(seed):
+    rng = random.Random(seed)
+    shapes = ["{L}.{n}", "{L}) {n}", "({L}) {n} {L}", "{n}.{n}.{n}", "0{n}", "{L}{n}", "{n}-{n}", "{n}:{n}", "{n}/{n}"]
+
+    def code():
+        parts = {"{L}": lambda: rng.choice("ABCH"), "{n}": lambda: str(rng.randrange(30))}
+        return re.sub("{.}", lambda found: parts[found[0]](), rng.choice(shapes))
+
+    codes = {code() for _ in range(1000)}
+    assert len(set(map(ballot, codes))) == len(codes)
+    assert all(ballot(f" {each.lower()}.") == ballot(each) for each in codes)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_numbers_are_equal_only_as_the_same_number(seed):
+    rng = random.Random(seed)
+    for _ in range(200):
+        number = rng.randrange(-(10 ** rng.randrange(1, 40)), 10 ** rng.randrange(1, 40))
+        spellings = [number, str(number), f"{number:,}", f"{number}.00", f"The answer is {number}."]
+        assert len(set(map(ballot, spellings))) == 1
+        assert ballot(str(number + 1)) != ballot(str(number)) != ballot(f"{number}.000000000000000001")
+
+
 def test_lookalike_labels_are_found_at_any_depth():
     class Locate(dspy.Signature):
-        agent: Literal["007", "7", "8"] | None = dspy.OutputField()
+        agent: Literal["007", "7", "7.0"] | None = dspy.OutputField()
         place: Place = dspy.OutputField()
 
-    assert lookalike_labels([Locate]) == {"007", "7", "01", "1"}
+    assert lookalike_labels([Locate]) == {"7", "7.0", "1.0", "1"}
 
 
 def test_a_tie_goes_to_the_earliest_answer():
