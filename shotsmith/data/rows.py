@@ -14,6 +14,7 @@ from shotsmith.data.answer_types import answer_type
 from shotsmith.data.repeats import find_repeats
 from shotsmith.errors import InputError
 from shotsmith.programs.content import content_key
+from shotsmith.programs.demos import saved_values
 from shotsmith.programs.labels import allows_none, closed_set
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import answer_fields, modules_of
@@ -38,16 +39,16 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> 
     # A module of the user's own may turn its predictors' outputs into something else, so their types do not bind it.
     declared_by = program.signature if type(program) is dspy.ReAct else signature
     types = _answer_types([declared_by] if declared_by else [])
-    answers = _answer_types(predictor.signature for predictor in program.predictors()) | types
+    signatures = _signatures(program)
+    answers = _answer_types(signatures)
     optional = {name for name, annotation in answers.items() if allows_none(annotation)}
-    fields = [each for predictor in program.predictors() for each in predictor.signature.fields.items()]
-    whole = {name for name, field in fields if field.annotation in (int, int | None)}
+    whole = {name for each in signatures for name, f in each.fields.items() if f.annotation in (int, int | None)}
     rows, blank = [], []
     for index, record in enumerate(_records(data, title, program)):
         name = f"{title}[{index}]"
         if not isinstance(record, dspy.Example | Mapping):
             raise InputError(f"{name} is a {type(record).__name__}. Give each row as a dspy.Example or a dict.")
-        values = {key: _plain(value, whole=key in whole) for key, value in record.items()}
+        values = {key: _plain(value, whole=key in whole) for key, value in saved_values(record, signatures).items()}
         declared = getattr(record, "_input_keys", None)
         inputs = {key: value for key, value in values.items() if key in (declared or accepted)}
         _check_fit(name, values, inputs, required, signature)
@@ -68,9 +69,7 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> 
 
 def distinct(rows: Sequence[Row], program: dspy.Module, notes: list[str]) -> list[Row]:
     """One row for each question, by the rule of `find_repeats`."""
-    outputs = _answer_types(
-        each.signature for each in modules_of(program) if isinstance(each, dspy.Predict | dspy.ReAct)
-    )
+    outputs = _answer_types(_signatures(program))
     answers = [{name: row.example[name] for name in outputs if name in row.example} for row in rows]
     kept, repeats, conflicts = find_repeats([row.key for row in rows], answers)
     if repeats:
@@ -158,6 +157,10 @@ def _check_fit(name: str, values: dict[str, Any], inputs: dict[str, Any], requir
             f"{name} has {[key for key in values if key not in inputs]} where the signature's outputs are "
             f"{answer_fields(signature)}. Rename the rows' field or the signature's, so that they match."
         )
+
+
+def _signatures(program: dspy.Module) -> list[type[dspy.Signature]]:
+    return [each.signature for each in modules_of(program) if isinstance(each, dspy.Predict | dspy.ReAct)]
 
 
 def _answer_types(signatures: Iterable[type[dspy.Signature]]) -> dict[str, Any]:

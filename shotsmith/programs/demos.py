@@ -1,6 +1,8 @@
 """A demo as it is stored, and as a predictor holds it."""
 
+import contextlib
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import dspy
@@ -13,6 +15,32 @@ from shotsmith.programs.content import json_form, sets_in
 
 def stored(demo: Any) -> dict[str, Any]:
     return {name: json_form(value) for name, value in demo.items()}
+
+
+def loaded_row(values: dict[str, Any], inputs: Iterable[str], typed: Iterable[str]) -> dspy.Example:
+    """A row from a file. The fields in `typed` held more than JSON data, such as a set, a date or a pydantic model."""
+    row = dspy.Example(**values).with_inputs(*inputs)
+    row._typed = list(typed)
+    return row
+
+
+def saved_values(row: Any, signatures: Sequence[type[dspy.Signature]]) -> dict[str, Any]:
+    """A row's values. Those of a loaded row get back the types that the program and the metric expect."""
+    values = dict(row.items())
+    for name in values.keys() & getattr(row, "_typed", ()):
+        if signature := next((each for each in signatures if name in each.fields), None):
+            with contextlib.suppress(ValueError, TypeError):  # an image stays the text that stands for it
+                values[name] = _type_adapter(signature, name).validate_python(values[name], by_name=True)
+    return values
+
+
+def typed_fields(rows: Iterable[dspy.Example]) -> list[str]:
+    """The fields that need their types back after loading."""
+    names: set[str] = set()
+    for row in rows:
+        names.update(getattr(row, "_typed", ()))
+        names.update(name for name, form in stored(row).items() if repr(row[name]) != repr(form))
+    return sorted(names)
 
 
 def restored(demo: Any, signature: type[dspy.Signature]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -14,7 +15,7 @@ import dspy
 DemosByPredictor = Mapping[str, Sequence[Any]]
 
 _PLAIN = {str, int, float, bool, NoneType}
-_CONTAINERS = (list, tuple, dict, set)
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 # A method or a tool may be bound to one of the program's modules, and must then be bound to its copy.
 _STRUCTURE = (*_CONTAINERS, dspy.Module, dspy.Example, dspy.Tool, MethodType, partial)
 
@@ -33,6 +34,12 @@ def unlisted_predictors(program: dspy.Module) -> list[str]:
     """A sentence or two on the predictors that DSPy's `named_predictors()` leaves out, with the cause and remedy."""
     parts, listed = _walk(program)[0], set(map(id, program.predictors()))
     paths = [path for path, part in parts if isinstance(part, dspy.Predict) and id(part) not in listed]
+    paths += [
+        f"{type(module).__name__}.{name}"
+        for module in modules_of(program)
+        for name, value in vars(type(module)).items()
+        if isinstance(value, dspy.Module) and name not in vars(module)
+    ]
     frozen = tuple(
         f"{path}." for path, part in parts[1:] if isinstance(part, dspy.Module) and vars(part).get("_compiled")
     )
@@ -40,7 +47,7 @@ def unlisted_predictors(program: dspy.Module) -> list[str]:
         "it is inside a part marked as compiled. Set that part's _compiled to False": [
             path for path in paths if path.startswith(frozen)
         ],
-        "it is nested where DSPy does not look. Make it an attribute, or an item of a flat list or dict": [
+        "it is nested where DSPy does not look. Set it in __init__, alone or in a flat list or dict": [
             path for path in paths if not path.startswith(frozen)
         ],
     }
@@ -86,7 +93,8 @@ def _parts(holder: Any) -> Iterator[tuple[str, Any, Any]]:
 def _holds_a_new_module(holder: Any, seen: set[int]) -> bool:
     """For an object of the user's own. Only the start of each container is read, since it may be a large index."""
     values = list(_attributes(holder).values())
-    values += [part for each in values if isinstance(each, _CONTAINERS) for *_, part in islice(_parts(each), 10)]
+    for each in [value for value in values if isinstance(value, _CONTAINERS)]:
+        values += islice(each.values() if isinstance(each, dict) else each, 10)  # in one step: other threads use it
     return any(isinstance(value, dspy.Module) and id(value) not in seen for value in values)
 
 

@@ -73,6 +73,13 @@ def test_a_predictor_that_dspy_does_not_list_is_named(hide, path):
         assert "compiled" not in message
 
 
+def test_a_predictor_on_the_class_is_named():
+    class Shared(Holder):
+        step = dspy.Predict(Colour)
+
+    assert "No demos for Shared.step" in " ".join(compile_with(Race, model(), Shared(None)).report.notes)
+
+
 def test_a_compiled_part_is_named_as_such():
     part = dspy.ChainOfThought(Colour)
     part._compiled = True

@@ -8,7 +8,7 @@ import dspy
 from shotsmith.errors import InputError
 from shotsmith.optimizers.report import Report
 from shotsmith.oracles.requests.cache import digest
-from shotsmith.programs.demos import stored
+from shotsmith.programs.demos import loaded_row, stored, typed_fields
 from shotsmith.storage import PathLike, read_document, write_document
 
 _KIND, _VERSION = "pool", 1
@@ -40,6 +40,7 @@ class Pool(list[dspy.Example]):
             "origin": self.origin,
             "inputs": sorted({name for row in self for name in row.inputs()}),
             "rows": [stored(row) for row in self],
+            "typed": typed_fields(self),
             "covered_by": self.covered_by,
         }
         write_document(path, _KIND, _VERSION, content)
@@ -48,7 +49,7 @@ class Pool(list[dspy.Example]):
     def load(cls, path: PathLike) -> "Pool":
         content = read_document(path, _KIND, _VERSION)
         try:
-            rows = [dspy.Example(**row).with_inputs(*content["inputs"]) for row in content["rows"]]
+            rows = [loaded_row(row, content["inputs"], content.get("typed", ())) for row in content["rows"]]
             return cls(rows, dict(content["covered_by"]), content["origin"])
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error!r}). Restore it, or mine again.") from None
