@@ -18,7 +18,7 @@ from shotsmith.data.rows import distinct, read_rows
 from shotsmith.errors import InputError
 from shotsmith.programs import vote
 from shotsmith.programs.content import normalised
-from shotsmith.programs.labels import closed_set
+from shotsmith.programs.labels import allows_none, closed_set
 from shotsmith.programs.structure import answer_fields
 from shotsmith.storage import nests_deeper
 
@@ -128,7 +128,9 @@ def _own_program(path: Path, options: TaskOptions) -> FileTask:
     blank, numbers = [], []
     for number, cells in zip(table.numbers, table.rows, strict=True):
         values = dict(zip(columns, (cells[column] for column in table.columns), strict=True))
-        if all(values[name] in (None, "") for name in outputs):
+        optional = [name for name in outputs if allows_none(types.get(name))]
+        values |= {name: None for name in optional if values[name] == ""}
+        if not optional and all(values[name] in (None, "") for name in outputs):
             blank.append(str(number))
             continue
         row = dspy.Example({name: _typed(value, types.get(name), name, number) for name, value in values.items()})
@@ -173,11 +175,11 @@ def _typed(value: Any, annotation: Any, name: str, number: int) -> Any:
 
 def _same_answer(is_label: dict[str, bool]) -> Callable[..., bool]:
     """Labels must be equal. Free answers are compared as votes are, so 1,000 is 1000.0 and -5 is not 5."""
-    keys: dict[str, Callable[[Any], Any]] = {
-        name: normalised if label else vote.ballot for name, label in is_label.items()
-    }
+
+    def key(values: dspy.Example, name: str) -> Any:
+        return normalised(values[name]) if is_label[name] else vote.ballot({name: values[name]})
 
     def same_answer(example: dspy.Example, prediction: dspy.Prediction) -> bool:
-        return all(key(example[name]) == key(prediction[name]) for name, key in keys.items())
+        return all(key(example, name) == key(prediction, name) for name in is_label)
 
     return same_answer

@@ -24,7 +24,7 @@ def loaded_row(values: dict[str, Any], inputs: Iterable[str], typed: Iterable[st
     return row
 
 
-def saved_values(row: Any, signatures: Sequence[type[dspy.Signature]]) -> dict[str, Any]:
+def saved_values(row: Any, signatures: Sequence[Any]) -> dict[str, Any]:
     """A row's values. Those of a loaded row get back the types that the program and the metric expect."""
     values = dict(row.items())
     for name in values.keys() & getattr(row, "_typed", ()):

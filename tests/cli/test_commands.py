@@ -168,6 +168,13 @@ def test_a_program_and_a_metric_of_the_users_own(shotsmith, server, rows):
     assert shotsmith("eval", rows, *served_by(server), *own, "--json").json["calls"] == 0
 
 
+def test_an_empty_cell_is_an_answer_where_the_users_program_allows_none(shotsmith, server):
+    Path("my_optional.py").write_text("import dspy\nprogram = dspy.Predict('question -> answer: str | None')\n")
+    Path("gaps.csv").write_text("question,answer\n" + "".join(f"item {n},{'red' * (n % 2)}\n" for n in range(30)))
+    options = ("--program", "my_optional:program", "--k", 2, "--checks", 20)
+    assert "30 rows for my_optional" in "".join(shotsmith("compile", "gaps.csv", *served_by(server), *options)[1:3])
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [

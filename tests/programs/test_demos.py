@@ -82,8 +82,9 @@ def prompt(adapter, predictor, demos=None):
 @pytest.mark.parametrize(("annotation", "value"), VALUES)
 def test_a_loaded_demo_is_the_one_that_was_tested(annotation, value, tmp_path):
     program = dspy.Predict(signature(given=annotation))
-    rows = [{**row, "given": value} for row in make_rows(9)]
-    compiled = compile_with(Race, model(needs_a_demo), program, rows, k=2, checks=12, retriever="random")
+    rows = [{**row, "given": value, "answer": "teal"} for row in make_rows(9)]
+    lm = model(lambda text: in_format(text, "teal" if "teal" in text else "pink"))
+    compiled = compile_with(Race, lm, program, rows, k=2, checks=12, retriever="random")
     ExemplarSet.from_program(compiled).save(tmp_path / "set.json")
     compiled.save(tmp_path / "program.json")
     for name in ("set.json", "program.json"):
@@ -148,11 +149,11 @@ def test_an_agents_demos_show_each_turn():
     assert turns == {("scan", True), ("submit", False)}
 
 
-@pytest.mark.parametrize("annotation", [str | None, Literal["red"] | None, int | None])
+@pytest.mark.parametrize("annotation", [str | None, Literal["1"] | None, int | None])
 @pytest.mark.parametrize("adapter", [dspy.XMLAdapter, dspy.JSONAdapter, PlainAdapter])
 def test_a_model_that_copies_a_demo_of_none_answers_none(adapter, annotation):
     rows = [{"question": f"item {n}", "answer": None} for n in range(9)]
-    lm = model(lambda text: "<answer />" if items_in(text)[0] else in_format(text, 1))
+    lm = model(lambda text: "<answer />" if items_in(text)[0] else in_format(text, "1"))
     compiled = compile_with(Race, lm, dspy.Predict(signature(annotation)), rows, k=1)
     messages = prompt(adapter, compiled).messages
     shown = re.search("Answer: (.+)", messages[0].text)[1] if adapter is PlainAdapter else messages[1].text
