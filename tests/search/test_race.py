@@ -66,15 +66,15 @@ class Classifier:
         self.labels = {"pool_labels": rng.integers(labels, size=100), "item_labels": rng.integers(labels, size=200)}
         self.gold, self.margins = self.labels["item_labels"], margins
         self.logits = 1.5 * np.eye(labels)[self.gold] + rng.normal(size=(200, labels))
-        self.pulls = 0.5 * np.eye(labels)[self.labels["pool_labels"]] + 0.5 * rng.normal(size=(100, labels))
+        self.shifts = 0.5 * np.eye(labels)[self.labels["pool_labels"]] + 0.5 * rng.normal(size=(100, labels))
 
     def __call__(self, demos, item):
-        logits, gold = self.logits[item] + self.pulls[list(demos)].sum(axis=0), self.gold[item]
+        logits, gold = self.logits[item] + self.shifts[list(demos)].sum(axis=0), self.gold[item]
         margin = logits[gold] - np.delete(logits, gold).max()
         return float(margin > 0), margin if self.margins else np.nan, int(logits.argmax())
 
     def accuracy(self, demos):
-        return np.mean((self.logits + self.pulls[list(demos)].sum(axis=0)).argmax(axis=1) == self.gold)
+        return np.mean((self.logits + self.shifts[list(demos)].sum(axis=0)).argmax(axis=1) == self.gold)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -198,5 +198,5 @@ def test_regression_does_not_credit_a_set_with_its_easy_items():
     checks = [(0, item, 0.0) for item in range(10)] + [(1, item, 1.0) for item in range(10)]
     checks += [(number, item, 10.0) for number in (0, 2) for item in range(10, 20)]
     sets, items, values = map(np.array, zip(*checks, strict=True))
-    means = Regression(sets, items, values[:, None]).means(100 * np.eye(3), np.zeros((3, 1)))
+    means = Regression(sets, items, values[:, None], 5).means(100 * np.eye(3), np.zeros((3, 1)))
     assert 0.5 < means[1, 0] - means[0, 0] <= 1

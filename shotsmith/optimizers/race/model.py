@@ -1,4 +1,4 @@
-"""What Race believes of every set, checked or not. docs/race.md explains the model."""
+"""Race's posterior for the score of every set, checked or not. docs/race.md explains the model."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,41 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
+from shotsmith.optimizers.race.priors import Priors
 from shotsmith.optimizers.race.regression import Regression
 from shotsmith.optimizers.trials import Demos, Scores, Trial
 
-SPREADS = np.array([0, 0.18, 0.35, 1, 3])
-"""How much sets may differ, in deviations of one check's noise. Recorded models are near the second."""
 
-SPREAD_PRIOR = np.array([0.5, 0.37, 0.1, 0.02, 0.01])
-
-BIAS_SPREAD = 0.35
-"""How much sets differ in the labels that they make the model choose, in the same units."""
-
-PULL = (0.5, 0.3)
-"""The prior mean and deviation of how strongly a demo draws answers to its own label. In some models it repels."""
-
-MARGIN_WIDTH = 0.25
-"""A win or a loss by less than about this many deviations of the margins counts as partly luck."""
-
-DEMO_COST = 0.002
-"""What a demo of average length must add, as a share of the scores' range, when the size is searched."""
-
-LEVEL = 0.2
-"""The prior variance of what all sets have in common."""
-
-
-class Belief(NamedTuple):
+class Posterior(NamedTuple):
     """Scores here are shares of the range of those seen."""
 
-    values: np.ndarray
-    """Each set's expected score, up to a constant."""
-
-    doubts: np.ndarray
-    """The deviation of each set's gap to the best checked set."""
-
-    prize: float
-    """The chance that sets differ at all, times the average set's distance from a perfect score."""
+    means: np.ndarray  # each set's expected score, up to a constant
+    sds: np.ndarray  # the standard deviation of each set's gap to the best checked set
+    expected_gain: float  # at most: the chance that sets differ, times the average set's distance from a perfect score
 
 
 @dataclass(frozen=True)
@@ -52,14 +28,16 @@ class Model:
     item_labels: np.ndarray
     costs: np.ndarray
     starts: Collection[Demos]
+    priors: Priors
 
-    def believe(self, sets: Sequence[Demos], trials: Sequence[Trial], results: Scores) -> Belief:
+    def fit(self, sets: Sequence[Demos], trials: Sequence[Trial], results: Scores) -> Posterior:
         """Judge `sets`, which lists those that have trials first."""
-        number = {demos: index for index, demos in enumerate(sets)}
+        priors, number = self.priors, {demos: index for index, demos in enumerate(sets)}
         rows, items = np.array([(number[demos], item) for demos, item in trials]).T
         span = np.ptp(results.scores)
         scores = (results.scores - results.scores.min()) / span if span else 1.0 * (results.scores > 0)
-        fit = Regression(rows, items, _smoothed(scores, results.margins)[:, None])
+        smoothed = _smoothed(scores, results.margins, priors.margin_width)
+        fit = Regression(rows, items, smoothed[:, None], priors.most_item_shrinkage)
 
         members = np.zeros((len(sets), len(self.pool_labels)))
         for index, demos in enumerate(sets):
@@ -67,44 +45,46 @@ class Model:
         sizes = members.sum(axis=1)
         labels = np.union1d(self.pool_labels, self.item_labels)
         gold = 1.0 * (self.item_labels[:, None] == labels)
-        mix = np.sqrt(members @ (self.pool_labels[:, None] == labels) / sizes[:, None])
-        likeness = _likeness(members, mix)
+        label_mix = np.sqrt(members @ (self.pool_labels[:, None] == labels) / sizes[:, None])
+        similarity = _similarity(members, label_mix, priors)
 
-        evidence = [fit.log_evidence(LEVEL + spread**2 * likeness) for spread in SPREADS]
-        odds = np.log(SPREAD_PRIOR) + evidence
-        differ, spread = softmax(odds)[1:].sum(), softmax(odds[1:]) @ SPREADS[1:]
+        evidence = [fit.log_evidence(priors.intercept_variance + sd**2 * similarity) for sd in priors.set_sds]
+        log_odds = np.log(priors.set_sd_chances) + evidence
+        sets_differ, set_sd = softmax(log_odds)[1:].sum(), softmax(log_odds[1:]) @ priors.set_sds[1:]
 
-        # Each trait, with the prior mean and deviation of its effect on the score, in deviations of the noise.
-        traits = [
-            (_coverage(mix > 0, sizes, gold.mean(axis=0)), 0.4, 0.3),
-            (np.array([demos in self.starts for demos in sets]), 0.1, 0.1),
-            (np.log(sizes), 0.05, 0.1),
-            (np.log(sizes / 4) ** 2, 0.0, 0.05),
+        terms = [
+            (_coverage(label_mix > 0, sizes, gold.mean(axis=0)), *priors.coverage_effect),
+            (np.array([demos in self.starts for demos in sets]), *priors.start_effect),
+            (np.log(sizes), *priors.size_effect),
+            (np.log(sizes / priors.usual_size) ** 2, *priors.size_curvature),
         ]
         if len(labels) > 1:
             chosen = 1.0 * (results.answers[:, None] == labels)
-            excess = Regression(rows, items, chosen - gold[items] * chosen.sum(axis=1, keepdims=True))
-            bias, biases_differ = _label_bias(excess, likeness, mix, gold.mean(axis=0))
-            trust = _agreement(scores, results.answers == self.item_labels[items])
-            traits.append((bias, -2.2 * trust, 0.45))
-            differ = max(differ, trust * biases_differ)
-        features, effects, deviations = (np.array(column) for column in zip(*traits, strict=True))
+            errors = chosen - gold[items] * chosen.sum(axis=1, keepdims=True)
+            error_fit = Regression(rows, items, errors, priors.most_item_shrinkage)
+            bias, biases_differ = _label_bias(error_fit, similarity, label_mix, gold.mean(axis=0), priors)
+            agreement = _agreement(scores, results.answers == self.item_labels[items])
+            terms.append((bias, priors.bias_effect[0] * agreement, priors.bias_effect[1]))
+            sets_differ = max(sets_differ, agreement * biases_differ)
+        features, effects, effect_sds = (np.array(column) for column in zip(*terms, strict=True))
         features = features.T - features[:, : fit.checked].mean(axis=1)
 
-        kernel = LEVEL + spread**2 * likeness + (features * deviations**2) @ features.T
+        kernel = priors.intercept_variance + set_sd**2 * similarity + (features * effect_sds**2) @ features.T
         means = fit.means(kernel, np.sqrt(fit.noise(kernel)) * features @ effects[:, None])[:, 0]
-        values = differ * means - DEMO_COST * members @ self.costs
-        leader = np.arange(fit.checked) == values[: fit.checked].argmax()
-        return Belief(values, differ * np.sqrt(fit.variances(kernel, 1.0 * leader)), differ * (1 - scores.mean()))
+        means = sets_differ * means - priors.demo_cost * members @ self.costs
+        leader = np.arange(fit.checked) == means[: fit.checked].argmax()
+        sds = sets_differ * np.sqrt(fit.variances(kernel, 1.0 * leader))
+        return Posterior(means, sds, sets_differ * (1 - scores.mean()))
 
 
-def _likeness(members: np.ndarray, mix: np.ndarray) -> np.ndarray:
+def _similarity(members: np.ndarray, label_mix: np.ndarray, priors: Priors) -> np.ndarray:
     """Sets score alike when they share demos, pairs of demos, or a mix of labels. Order is each set's own."""
     unit = members / np.linalg.norm(members, axis=1, keepdims=True)
     overlap = unit @ unit.T
-    distance = 1 - mix @ mix.T
-    same_mix = np.exp(-distance / (2 * distance.mean() + 1e-6))
-    return 0.35 * overlap + 0.4 * overlap**2 + 0.3 * same_mix + 0.2 * np.eye(len(members))
+    distance = 1 - label_mix @ label_mix.T
+    same_mix = np.exp(-distance / (priors.label_mix_scale * distance.mean() + 1e-6))
+    same_demos = priors.demo_variance * overlap + priors.pair_variance * overlap**2
+    return same_demos + priors.label_mix_variance * same_mix + priors.own_variance * np.eye(len(members))
 
 
 def _coverage(shown: np.ndarray, sizes: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
@@ -115,26 +95,26 @@ def _coverage(shown: np.ndarray, sizes: np.ndarray, frequencies: np.ndarray) -> 
 
 
 def _label_bias(
-    excess: Regression, likeness: np.ndarray, mix: np.ndarray, frequencies: np.ndarray
+    errors: Regression, similarity: np.ndarray, label_mix: np.ndarray, frequencies: np.ndarray, priors: Priors
 ) -> tuple[np.ndarray, float]:
     """How far each set's shares of answers should lie from the gold labels', and the chance that sets differ in it."""
-    kernel = LEVEL + BIAS_SPREAD**2 * likeness
-    shares = np.clip(frequencies + excess.centre / 2, 0, 1)
-    pull = 2 * (mix - mix[: excess.checked].mean(axis=0)) * np.sqrt(shares * (1 - shares))
-    pull -= pull.mean(axis=1, keepdims=True)
-    means = excess.means(kernel, pull * excess.slope(kernel, pull, *PULL))
-    variances = excess.variances(kernel, np.full(excess.checked, 1 / excess.checked))
-    odds = excess.log_evidence(kernel) - excess.log_evidence(np.full_like(kernel, LEVEL))
-    return np.sqrt((means**2).sum(axis=1) + variances), expit(odds)
+    kernel = priors.intercept_variance + priors.bias_sd**2 * similarity
+    shares = np.clip(frequencies + errors.mean / 2, 0, 1)  # halfway from the gold labels' to the answers'
+    own_label = 2 * (label_mix - label_mix[: errors.checked].mean(axis=0)) * np.sqrt(shares * (1 - shares))
+    own_label -= own_label.mean(axis=1, keepdims=True)
+    means = errors.means(kernel, own_label * errors.slope(kernel, own_label, *priors.own_label_effect))
+    variances = errors.variances(kernel, np.full(errors.checked, 1 / errors.checked))
+    log_odds = errors.log_evidence(kernel) - errors.log_evidence(np.full_like(kernel, priors.intercept_variance))
+    return np.sqrt((means**2).sum(axis=1) + variances), expit(log_odds)
 
 
-def _smoothed(scores: np.ndarray, margins: np.ndarray) -> np.ndarray:
+def _smoothed(scores: np.ndarray, margins: np.ndarray, width: float) -> np.ndarray:
     """The scores, with narrow wins and losses drawn towards a tie, as far as the metric follows the gold label."""
     known = np.isfinite(margins)
     if not known.any():
         return scores
     margins, smoothed = margins[known], scores.copy()
-    softened = expit(margins / (MARGIN_WIDTH * margins.std() + 1e-12))
+    softened = expit(margins / (width * margins.std() + 1e-12))
     smoothed[known] += _agreement(scores[known], margins > 0) * (softened - (margins > 0))
     return smoothed
 

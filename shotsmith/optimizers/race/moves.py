@@ -2,27 +2,35 @@
 
 import numpy as np
 
+from shotsmith.optimizers.race.priors import Priors
 from shotsmith.optimizers.subsets import MANY_LABELS, cover_labels
 from shotsmith.optimizers.trials import Demos
-
-COVERING = 0.7
-"""The share of fresh sets that cover as many labels as they can. The rest let the evidence say otherwise."""
-
-FROM_POOL, FROM_DONOR = 0.55, 0.3
-"""The shares of mutants by where their new demo comes from. The rest only change the order."""
 
 
 class Moves:
     """Draws sets that have an allowed size, repeat no demo, fit `max_length` and, if labels are many, cover them."""
 
     def __init__(
-        self, labels: np.ndarray, lengths: np.ndarray, k: int | None, max_length: float, rng: np.random.Generator
+        self,
+        labels: np.ndarray,
+        lengths: np.ndarray,
+        k: int | None,
+        max_length: float,
+        rng: np.random.Generator,
+        priors: Priors,
     ) -> None:
-        self.labels, self.lengths, self.max_length, self.rng = labels, lengths, max_length, rng
+        self.labels, self.lengths, self.max_length, self.rng, self.priors = labels, lengths, max_length, rng, priors
         most_that_fit = int((np.sort(lengths).cumsum() <= max_length).sum())
         self._label_count = len(np.unique(labels))
-        most_wanted = int(np.clip(self._label_count, 12, 48))
+        most_wanted = int(np.clip(self._label_count, *priors.most_demos))
         self.sizes = range(k, k + 1) if k is not None else range(1, max(1, min(most_that_fit, most_wanted)) + 1)
+
+    def propose(self, ranking: list[Demos], *, mutate: bool) -> list[Demos]:
+        """A round's new sets: fresh ones and, if asked, mutants of the best."""
+        mutants, tops = self.priors.mutants if mutate else 0, (self.priors.parents, self.priors.leaders)
+        parents, donors = (self.rng.integers(min(top, len(ranking)), size=mutants) for top in tops)
+        changed = [self.mutant(ranking[parent], ranking[donor]) for parent, donor in zip(parents, donors, strict=True)]
+        return changed + [self.fresh() for _ in range(self.priors.proposals - mutants)]
 
     def allows(self, demos: Demos) -> bool:
         """Whether a set from elsewhere keeps the rules."""
@@ -32,8 +40,10 @@ class Moves:
     def fresh(self) -> Demos:
         """A random set of a random allowed size."""
         size = self.sizes[self.rng.integers(len(self.sizes))]
-        drawn = self.rng.choice(len(self.labels), min(len(self.labels), 4 * size), replace=False)
-        if self.rng.random() < COVERING:
+        drawn = self.rng.choice(
+            len(self.labels), min(len(self.labels), self.priors.covering_draws * size), replace=False
+        )
+        if self.rng.random() < self.priors.covering_share:
             drawn = drawn[np.argsort(place_in_label(self.labels[drawn]), kind="stable")]
         return self._within_rules(self.rng.permutation(drawn[:size]).tolist())
 
@@ -41,12 +51,12 @@ class Moves:
         """The parent with one demo moved, swapped, added or dropped."""
         demos = list(parent)
         move, slot, place = self.rng.random(), self.rng.integers(len(demos)), self.rng.integers(len(demos))
-        source = range(len(self.labels)) if move < FROM_POOL else donor
+        source = range(len(self.labels)) if move < self.priors.from_pool else donor
         newcomer = source[self.rng.integers(len(source))]
         size = len(demos) + int(self.rng.integers(-1, 2))
         if size < len(demos) and size in self.sizes:
             del demos[slot]
-        elif move > FROM_POOL + FROM_DONOR or newcomer in demos:
+        elif move > self.priors.from_pool + self.priors.from_leader or newcomer in demos:
             demos.insert(place, demos.pop(slot))
         elif size > len(demos) and size in self.sizes:
             demos.insert(place, newcomer)
