@@ -52,6 +52,7 @@ def read(tmp_path, columns, **options):
         ({"t": "prose", "m": "mood", "x": "rare"}, "t -> m"),
         ({"t": "prose", "m": "mood", "Comments": "prose2"}, "t -> m"),
         ({"t": "prose", "m": "mood", "explanation": "prose2"}, "t -> m"),
+        ({"t": "prose", "answer": "number", "x": "rare"}, "t -> answer"),
         ({"m": "mood", "comment": "prose"}, "comment -> m"),
         ({"answer": "number", "question": "prose"}, "question -> answer"),
         ({"m": "mood", "title": "prose2", "body": "prose"}, "title body -> m"),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from shotsmith.data.readers.table import Table
+from shotsmith.data.readers.values import folded
 from shotsmith.data.readers.wording import shown
 from shotsmith.errors import InputError
 
@@ -22,7 +23,7 @@ def read_conversations(table: Table, columns: list[str]) -> Table:
     for number, row in zip(table.numbers, table.rows, strict=True):
         if not all(_is_conversation(row[column]) or not row[column] for column in columns):
             raise InputError(
-                f"row {number} has no list of turns in {columns[0]}, as the others have. Mend or delete it."
+                f"row {number} has no list of turns in {columns[0]}, each with a role such as user or assistant. Mend it."
             )
         turns = [(_role(turn), _text(turn, number)) for column in columns for turn in row[column] or ()]
         system = [_text(row.get(name), number) for name in _SYSTEM_COLUMNS] + [t for r, t in turns if r == "system"]
@@ -41,7 +42,7 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _role(turn: dict[str, Any]) -> str:
-    role = str(turn.get("role") or turn.get("from") or "").lower()
+    role = folded(str(turn.get("role") or turn.get("from") or ""))
     return _ROLES.get(role, role) if role in (*_ROLES, "system", "user", "assistant", "tool", "function") else ""
 
 

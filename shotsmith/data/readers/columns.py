@@ -112,6 +112,8 @@ def choose_columns(table: Table, inputs: Sequence[str], outputs: Sequence[str], 
     answers = answers or guessed
     if guessed and guessed[0] is not columns[-1]:
         notes.append(f"The output is {guessed[0].name}, not the last column. Give --output to choose another.")
+    elif guessed and not guessed[0].is_labels and (named := [c.name for c in others[:-1] if c.named(_ANSWER)]):
+        notes.append(f"The output is {guessed[0].name}, the last column. If it is {listed(named)}, give --output.")
     if not given:
         given = _inputs([column for column in candidates if column not in answers], answers, unused, notes)
         guessed = [*guessed, *given]
@@ -142,10 +144,11 @@ def _choices(columns: list[_Column]) -> str:
 def _metadata(columns: list[_Column]) -> dict[_Column, str]:
     """The columns that describe a row and are no part of its task, each with what it is."""
     prose = [column for column in columns if column.is_prose]
-    # Text, then labels, then a remark. With no text before it, a "comment" is the input.
+    # Text, then an answer, then a remark. With no text before it, a "comment" is the input.
     *rest, last = columns
-    is_remark = last.named(_REMARK) or (last.is_sparse and not last.is_labels)
-    remarks = last if is_remark and any(c.is_prose for c in rest) and any(c.is_labels for c in rest) else None
+    is_remark = last.named(_REMARK) or len(last.counts) == 1 or (last.is_sparse and not last.is_labels)
+    is_whole = any(c.is_prose for c in rest) and any(c.is_labels or c.named(_ANSWER) for c in rest)
+    remarks = last if is_remark and is_whole else None
     found = {}
     for column in columns:
         # Numbers, codes and dates may be the task itself, unless there is text beside them.
@@ -188,7 +191,8 @@ def _output(columns: list[_Column], given: list[_Column], unused: dict[_Column, 
         spare = [c for c in free if c in content or (c.counts and not (c.named(_IDENTIFIER) or c.named(_TIMESTAMP)))]
         if len(spare) >= (1 if given else 2):
             return spare[-1]
-        raise _unclear(columns, free[-1], unused.get(free[-1], "its only text"))
+        column = next(reversed(unused), free[-1])
+        raise _unclear(columns, column, unused.get(column, "the only one"))
     *rest, last = content
     plain = [c for c in rest if c.named(_ANSWER)] or [c for c in rest if c.is_labels]
     if last.named(_ANSWER):
