@@ -23,3 +23,7 @@ class StorageError(ShotsmithError):
     """The cache or a result cannot be read or written."""
 
     exit_code = 4
+
+
+class BudgetError(ShotsmithError):
+    """A `with Budget(...)` block met its cap."""

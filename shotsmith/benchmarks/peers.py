@@ -5,17 +5,14 @@ import io
 import logging
 import math
 import random
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import dspy
-from dspy.utils.callback import BaseCallback
 
 from shotsmith.errors import InputError
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.progress import logging_only
-from shotsmith.oracles.requests.budget import Halt
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
 
@@ -62,34 +59,15 @@ def run_peer(
     """The peer's result, or None if the budget cut it short, and what it spent."""
     shared = {"metric": metric, "max_bootstrapped_demos": _BOOTSTRAPPED, "max_labeled_demos": k}
     shared |= {"num_threads": access.num_threads, "max_errors": 10**9}
-    compiled, spending, workers = None, Spending(), _Workers()
+    compiled, spending = None, Spending()
     with (
-        dspy.context(lm=access.lm, callbacks=[*dspy.settings.callbacks, workers]),
+        dspy.context(lm=access.lm, disable_history=True),
         Evaluator.open(metric, access, peer.__name__) as evaluator,
         _silenced(),
     ):
-        try:
-            compiled = peer(program, train, val, calls, seed, shared)
-        except Halt:
-            evaluator.meter.stop()
-            workers.join()
-            raise
+        compiled = peer(program, train, val, calls, seed, shared)
     spending.account_for(evaluator)
     return None if evaluator.exhausted else compiled, spending
-
-
-class _Workers(BaseCallback):
-    """`dspy.Evaluate` abandons its threads when halted. Their requests in flight must still be counted and cached."""
-
-    def __init__(self) -> None:
-        self._threads: set[threading.Thread] = set()
-
-    def on_module_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        self._threads.add(threading.current_thread())
-
-    def join(self) -> None:
-        for thread in self._threads - {threading.current_thread()}:
-            thread.join()
 
 
 def random_search(program: dspy.Module, train: list[Any], val: list[Any], calls: int, seed: int, shared: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import dspy
 from dspy.lm15 import Request, Response
 
-from shotsmith.errors import InputError
+from shotsmith.errors import InputError, ModelError
 from shotsmith.models.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -43,6 +43,7 @@ class _Engine(_EngineBase):
 
 class _AsyncEngine(_EngineBase):
     async def complete(self, request: Request) -> Response:
+        await asyncio.to_thread(self.checkpoint.load)
         return await asyncio.wrap_future(self._submit(request))
 
 
@@ -111,12 +112,10 @@ class LocalLM(dspy.LM):
         self._checkpoint.load()
 
     def __call__(self, prompt: Request | str | None = None, *, rollout_id: Any = None, **options: Any) -> Any:
-        self.load()  # Inside the engine, DSPy would wrap a ModelError in one of its own.
         with self._sampling(rollout_id):
             return super().__call__(prompt, rollout_id=rollout_id, **options)
 
     async def acall(self, prompt: Request | str | None = None, *, rollout_id: Any = None, **options: Any) -> Any:
-        await asyncio.to_thread(self.load)
         with self._sampling(rollout_id):
             return await super().acall(prompt, rollout_id=rollout_id, **options)
 
@@ -126,6 +125,10 @@ class LocalLM(dspy.LM):
         previous = _samples.set(repr((rollout, index)) for index in itertools.count())
         try:
             yield
+        except dspy.LMUnexpectedError as error:  # DSPy wraps what the engine raises, such as weights that do not load
+            if isinstance(error.__cause__, ModelError):
+                raise error.__cause__ from None
+            raise
         finally:
             _samples.reset(previous)
 

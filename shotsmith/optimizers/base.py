@@ -18,7 +18,7 @@ from shotsmith.optimizers.job import Job
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.run import KEPT_SETS, Run
 from shotsmith.optimizers.settings import Settings
-from shotsmith.oracles.estimate import Estimate
+from shotsmith.oracles.estimate import Estimate, rehearsals
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.requests.budget import Budget, Cost
 from shotsmith.programs.retrieval import Method
@@ -112,10 +112,11 @@ class Optimizer(Teleprompter):
         run.conclude(report)
         return attach(report, run.program(self._origin(report, evaluator)))
 
+    @rehearsals()
     def estimate(
         self, student: dspy.Module, trainset: Any = None, *, valset: Any = None, teacher: dspy.Module | None = None
     ) -> Estimate:
-        """What `compile` would cost with an empty cache. It rehearses the program and the metric, and sends nothing."""
+        """What `compile` would cost with an empty cache. It sends nothing, and runs the program on made-up replies."""
         job = self._job(student, trainset, valset, teacher)
         return self._cost(job, self._whole_plan(job)).within(self.access.budget)
 

@@ -13,7 +13,7 @@ from shotsmith.errors import InputError
 from shotsmith.optimizers.forecast import refuse_if_uncapped
 from shotsmith.optimizers.job import check_metric_can_read
 from shotsmith.oracles.checks import Check, Outcome
-from shotsmith.oracles.estimate import Estimate, cost_of_a_check
+from shotsmith.oracles.estimate import Estimate, cost_of_a_check, rehearsals
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
 from shotsmith.oracles.metric import filled
@@ -154,6 +154,7 @@ def _schedule(names: list[str], rows: int) -> Iterator[list[tuple[str, int]]]:
         yield wave
 
 
+@rehearsals()
 def estimate_comparison(
     programs: Mapping[str, dspy.Module], testset: Any, metric: Callable[..., Any], access: Access
 ) -> Estimate:

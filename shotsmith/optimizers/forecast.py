@@ -10,7 +10,7 @@ from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, assemble
 from shotsmith.optimizers.job import Job
-from shotsmith.oracles.estimate import Estimate, cost_of_a_check, rehearse
+from shotsmith.oracles.estimate import Estimate, cost_of_a_check, cost_on_row
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Cost
 from shotsmith.programs.content import as_text
@@ -61,12 +61,12 @@ def cost_of_checks(job: Job, usual_demos: int, most_demos: int) -> Estimate:
     largest = max(job.items + job.pool, key=size)
     each = cost_of_a_check(typical, (program(longest), largest), metric, access)
     # The demos that the student came with, or a teacher, can make a dearer check than any of ours.
-    others = [rehearse(job.student, largest, metric, access)[0]] if job.has_demos else []
+    others = [cost_on_row(job.student, largest, metric, access)] if job.has_demos else []
     if job.teacher is not None:
         teacher = with_demos(job.teacher, {})
         for predictor in all_predictors(teacher):
             predictor.lm = predictor.lm or access.lm
-        others.append(rehearse(teacher, largest, metric, Access(budget=access.budget))[0])
+        others.append(cost_on_row(teacher, largest, metric, Access(budget=access.budget)))
     upper = Cost(*(max(getattr(one.upper, name) for one in (each, *others)) for name in Cost.__slots__))
     return Estimate(each.expected, upper, all(one.priced for one in (each, *others)), each.notes)
 
@@ -75,7 +75,7 @@ def refuse_if_uncapped(
     access: Access, programs: Iterable[dspy.Module], checks: int, estimate: Callable[[], Estimate]
 ) -> None:
     """With no budget, refuse at the start a job that needs more than the default cap."""
-    # Rehearsing runs the user's code, so it is left out where the job is plainly small.
+    # An estimate renders many prompts, so it is left out where the job is plainly small.
     plainly_small = checks * max(map(_calls_in_sight, programs)) <= DEFAULT_CALLS / 4
     if not access.is_capped and not plainly_small:
         require_a_cap(estimate())

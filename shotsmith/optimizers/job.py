@@ -14,7 +14,7 @@ from shotsmith.errors import InputError
 from shotsmith.optimizers.confirmation import rows_to_set_aside
 from shotsmith.optimizers.settings import Settings
 from shotsmith.oracles.checks import Outcome
-from shotsmith.oracles.estimate import rehearse
+from shotsmith.oracles.estimate import error_of_metric
 from shotsmith.oracles.evaluator import Access
 from shotsmith.programs.probabilities import label_logprobs
 from shotsmith.programs.retrieval import set_retriever
@@ -148,11 +148,11 @@ def chosen_predictors(program: dspy.Module, wanted: Sequence[str] | None) -> dic
 
 
 def check_metric_can_read(rows: list[Row], program: dspy.Module, metric: Callable[..., Any], access: Access) -> None:
-    """A row with none of the outputs may suit a judge, or may lack its answer. A rehearsal tells which."""
+    """A row with none of the outputs may suit a judge, or may lack its answer. Trying the metric tells which."""
     outputs = list(dict.fromkeys(name for p in program.predictors() for name in answer_fields(p.signature)))
     doubtful = {tuple(row.example): row for row in reversed(rows) if not any(name in row.example for name in outputs)}
     for fields, row in list(doubtful.items())[:10]:
-        _, error = rehearse(program, row, metric, access)
+        error = error_of_metric(program, row, metric, access)
         if isinstance(error, AttributeError | KeyError) and any(
             repr(name) in str(error) for name in (*outputs, *fields)
         ):

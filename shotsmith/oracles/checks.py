@@ -6,31 +6,37 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import dspy
-from dspy.adapters.utils import serialize_for_json
 
+from shotsmith._dspy import serialize_for_json
 from shotsmith.data.rows import Row
-from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.requests.cache import ALIAS_PREFIX, digest
 from shotsmith.oracles.shortcut import Shortcut
+from shotsmith.oracles.trace import name_predictors
 from shotsmith.programs.content import content_key
-from shotsmith.programs.structure import DemosByPredictor, with_demos
+from shotsmith.programs.structure import DemosByPredictor, clone, modules_of, with_demos
 
 
 class Variant:
     """A program with particular demos. The copy that holds them is made only if a check misses the cache."""
 
-    def __init__(self, base: dspy.Module, demos: DemosByPredictor, shortcut: Shortcut | None, escort: Escort) -> None:
-        self.base, self.demos, self.shortcut, self._escort = base, demos, shortcut, escort
+    def __init__(self, base: dspy.Module, demos: DemosByPredictor, shortcut: Shortcut | None) -> None:
+        self.base, self.demos, self.shortcut = base, demos, shortcut
         self._questions: dict[tuple[str, ...], set[str]] = {}
 
-    @cached_property
+    @property
     def program(self) -> dspy.Module:
+        """For one check. `BestOfN` and `Refine` count failures across calls, so each check gets its own."""
+        program, counts_failures = self._built
+        return clone(program) if counts_failures else program
+
+    @cached_property
+    def _built(self) -> tuple[dspy.Module, bool]:
         program = with_demos(self.base, self.demos)
-        self._escort.join(program)
-        return program
+        name_predictors(program)
+        return program, any(isinstance(module, dspy.BestOfN | dspy.Refine) for module in modules_of(program))
 
     def using(self, demos: DemosByPredictor) -> "Variant":
-        return Variant(self.base, {**self.demos, **demos}, self.shortcut, self._escort)
+        return Variant(self.base, {**self.demos, **demos}, self.shortcut)
 
     def unaware_of(self, row: Row) -> "Variant":
         """This variant, less any demo that asks the row's own question."""
@@ -69,14 +75,19 @@ class Check(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A check that was scored, or that was unanswerable and counts as 0. A failed request never becomes one."""
+    """A check that was scored, or that was unanswerable. A failed request never becomes one."""
 
     score: float
+    """0 if the check was unanswerable. To rank checks, use `score_or_nan`."""
     prediction: Any = None
     unanswerable: str | None = None
-    """Why there is no answer: "unparsable", "refused" or "too long"."""
+    """Why there is no answer: "unparsable", "refused", "too long" or "raised ValueError"."""
     steps: Sequence[tuple[str, Any]] = ()
     """For a traced check, each entry of the DSPy trace under its predictor's name."""
+    error: str | None = None
+    """What the program raised and on which row, if that is why there is no answer."""
+    cut_off: bool = False
+    """Whether a reply that did not parse had reached `max_tokens` before its first word."""
 
     @property
     def score_or_nan(self) -> float:

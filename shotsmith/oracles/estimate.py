@@ -1,32 +1,40 @@
-"""What a job will cost, found by rehearsing the program and the metric on made-up replies. Nothing is sent."""
+"""What a job will cost, from its signatures and rows, or by rehearsing it on made-up replies. Nothing is sent."""
 
 import contextlib
-import contextvars
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, get_origin
 
 import dspy
-from dspy._vendor.lm15.serde import request_to_dict
-from dspy.clients.requests import build_request
-from dspy.utils.callback import BaseCallback
+from dspy.lm15 import Request
 
+from shotsmith import _dspy
 from shotsmith.data.rows import Row
-from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.metric import Metric
 from shotsmith.oracles.progress import dollars
-from shotsmith.oracles.requests.budget import Budget, Cost, Halt
+from shotsmith.oracles.requests.budget import Budget, BudgetExhaustedError, Cost
+from shotsmith.oracles.requests.meter import Route, metering
 from shotsmith.oracles.requests.pricing import Prices
-from shotsmith.programs.adapter_wrapper import AdapterWrapper, Call
+from shotsmith.oracles.requests.scope import RequestLog, Scope, current_scope
+from shotsmith.oracles.requests.sender import Sender
+from shotsmith.oracles.requests.threads import in_background
+from shotsmith.oracles.trace import own_copy
+from shotsmith.programs.adapter_wrapper import AdapterWrapper, Call, current_adapter
 from shotsmith.programs.content import as_text, rough_tokens
 from shotsmith.programs.labels import closed_set
 from shotsmith.programs.self_consistency import SelfConsistency
-from shotsmith.programs.structure import all_predictors, clone, modules_of, run_program
+from shotsmith.programs.structure import all_predictors, clone, modules_of, run_program, sole_predictor
 
-_UNSEEN_TEXT = "word " * 100  # stands in for an output that the rows do not hold, such as a rationale
+_UNSEEN_TEXT = "word " * 100  # stands in for a field that the rows do not hold, such as a rationale
 _LONGEST_REHEARSAL = 200  # calls; a loop that waits for a real answer would never end
+# With no max_tokens, the upper figure allows each reply this many times its expected length, and room to think.
+_LONG_REPLY, _LEAST_REPLY, _THINKING = 4, 128, 4000
+_rehearsing: ContextVar[bool] = ContextVar("rehearsing")
 
 
 @dataclass(frozen=True)
@@ -58,12 +66,17 @@ class Estimate:
         return Estimate(self.expected * expected_checks, self.upper * most_checks, self.priced, self.notes)
 
     def within(self, budget: Budget | None) -> "Estimate":
-        """Cut down to what the caps let through."""
-        limits = {name: cap for name, cap in (budget.limits if budget else {}).items() if name != "seconds"}
-        share = min([1.0, *(cap / (getattr(self.expected, name) or cap or 1) for name, cap in limits.items())])
-        expected = Cost(round(self.calls * share), round(self.tokens * share), self.expected.usd * share)
-        calls, tokens, usd = (min(getattr(self.upper, n), limits.get(n, float("inf"))) for n in Cost.__slots__)
-        return Estimate(expected, Cost(int(calls), int(tokens), usd), self.priced, self.notes)
+        """Cut down to what this budget, and those open around it, still let through."""
+        left = {name: cap for name, cap in Access(budget=budget).budgets.left().items() if name != "seconds"}
+
+        def cut(cost: Cost, caps: Iterable[str]) -> Cost:
+            share = min([1.0, *(left[name] / getattr(cost, name) for name in caps if getattr(cost, name))])
+            return Cost(round(cost.calls * share), round(cost.tokens * share), cost.usd * share)
+
+        # Fewer calls cost less, but a dollar may go on more calls than the dearest would allow.
+        upper = cut(self.upper, left.keys() & {"calls"})
+        calls, tokens, usd = (min(getattr(upper, name), left.get(name, math.inf)) for name in Cost.__slots__)
+        return Estimate(cut(self.expected, left), Cost(int(calls), int(tokens), usd), self.priced, self.notes)
 
     def to_dict(self) -> dict[str, Any]:
         figures = {"expected": self.expected, "upper": self.upper}
@@ -83,88 +96,168 @@ class Estimate:
         return "\n".join([*lines, *self.notes])
 
 
-class _Understudy(AdapterWrapper, BaseCallback):
-    """Prices each prompt, and answers from the row. As a callback, it stops any call that goes around the adapter."""
+class _DryRun(_dspy.BaseCallback):
+    """Prices each request of one check, and answers from the row.
 
-    def __init__(self, row: Row, budget: Budget | None) -> None:
-        super().__init__()
+    As a callback, it gives every predictor that the check calls, on any thread, an adapter that makes up its outputs.
+    """
+
+    def __init__(self, row: Row, access: Access) -> None:
         self.estimate = Estimate(Cost(), Cost())
-        self._row, self._prices = row, budget.prices if budget else {}
+        self.log = RequestLog()
+        self._row, self._prices = row, access.budgets.prices
+        self._contexts: dict[str, Any] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
-        lm, lm_kwargs, signature, demos, inputs = Call(*args, **kwargs)
-        asked = self.inner._call_preprocess(lm, lm_kwargs, signature, inputs)
-        request = build_request(lm, self.inner.format(asked, demos, inputs), lm_kwargs)
-        outputs = {name: self._made_up(name, field.annotation) for name, field in signature.output_fields.items()}
+    def predict(self, call: Call) -> list[dict[str, Any]]:
+        lm, config, signature, demos, inputs = call
+        adapter, outputs = current_adapter(), self.made_up(signature.output_fields)
+        asked = _dspy.asked_signature(adapter, lm, config, signature, inputs)
+        request = _dspy.build_request(lm, adapter.format(asked, demos, inputs), config)
+        samples = config.get("n") or lm.kwargs.get("n") or 1
+        # DSPy's own adapters ask again, in JSON, when a reply does not parse.
+        self._count(lm, request, as_text(outputs), samples, 2 if isinstance(adapter, dspy.ChatAdapter) else 1)
+        return [outputs] * samples
+
+    def reply(self, lm: dspy.BaseLM, call: _dspy.PreparedCall) -> str:
+        """To a direct call of an LM."""
+        self._count(lm, call.request, _UNSEEN_TEXT, call.n, 1)
+        return _UNSEEN_TEXT
+
+    def made_up(self, fields: dict[str, Any]) -> dict[str, Any]:
+        example = self._row.example
+        return {name: example[name] if name in example else _value_of(f.annotation) for name, f in fields.items()}
+
+    def _count(self, lm: dspy.BaseLM, request: Request, reply: str, samples: int, attempts: int) -> None:
         prices = Prices(lm, self._prices)
         prompt = " ".join([as_text(request.system or ""), *(message.text or "" for message in request.messages)])
-        expected = prices.plain(rough_tokens(prompt), rough_tokens(as_text(outputs)))
-        # DSPy's own adapters ask again, in JSON, when a reply does not parse.
-        attempts = 2 if isinstance(self.inner, dspy.ChatAdapter) else 1
-        upper = prices.worst(request, request_to_dict(request)) * attempts
-        samples = lm_kwargs.get("n") or lm.kwargs.get("n") or 1
+        given, made = rough_tokens(prompt), rough_tokens(reply)
+        longest = max(_LONG_REPLY * made, _LEAST_REPLY) + _THINKING * lm.supports_reasoning
+        upper = prices.plain(given, request.config.max_tokens or longest) * attempts
         with self._lock:
-            self.estimate += Estimate(expected * samples, upper * samples, prices.known)
-            if self.estimate.calls > _LONGEST_REHEARSAL:
-                raise Halt
-        return [outputs] * samples
+            self.estimate += Estimate(prices.plain(given, made) * samples, upper * samples, prices.known)
+        if self.estimate.calls > _LONGEST_REHEARSAL or self.log.refusal:
+            raise BudgetExhaustedError
+
+    def on_module_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
+        if isinstance(instance, dspy.Predict) and current_scope().log is self.log:
+            self._contexts[call_id] = dspy.context(adapter=_MadeUpOutputs(self))
+            self._contexts[call_id].__enter__()
+
+    def on_module_end(self, call_id: str, outputs: Any, exception: BaseException | None = None) -> None:
+        if context := self._contexts.pop(call_id, None):
+            context.__exit__(None, None, None)
+
+
+class _MadeUpOutputs(AdapterWrapper):
+    def __init__(self, dry_run: _DryRun) -> None:
+        super().__init__()
+        self._dry_run = dry_run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+        return self._dry_run.predict(Call(*args, **kwargs))
 
     async def acall(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
         return self(*args, **kwargs)
 
-    def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        note = f"The program or the metric calls {instance.model} directly. Such calls are not in these figures."
-        self.estimate += Estimate(Cost(), Cost(), notes=(note,))
-        raise Halt
 
-    def _made_up(self, name: str, annotation: Any) -> Any:
-        if name in self._row.example:
-            return self._row.example[name]
-        if options := closed_set(annotation):
-            return options[0]
-        kind = get_origin(annotation) or annotation
-        if kind is dspy.Reasoning:
-            return dspy.Reasoning(content=_UNSEEN_TEXT)
-        return kind() if kind in (int, float, list, dict) else _UNSEEN_TEXT
+def _value_of(annotation: Any) -> Any:
+    if options := closed_set(annotation):
+        return options[0]
+    kind = get_origin(annotation) or annotation
+    if kind is dspy.Reasoning:
+        return dspy.Reasoning(content=_UNSEEN_TEXT)
+    return kind() if kind in (int, float, list, dict) else _UNSEEN_TEXT
 
 
-def rehearse(
-    program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access
-) -> tuple[Estimate, Exception | None]:
-    """The cost of one check, and the error that the metric raised, if it did."""
-    understudy = _Understudy(row, access.budget)
-    program = clone(program)
+def _without_sending(dry_run: _DryRun, function: Callable[[], Any]) -> Exception | None:
+    """Run the user's code on made-up replies, and give the error that it raised."""
+
+    def run() -> None:
+        with (
+            metering(route=Route(Sender(), dry_run=dry_run.reply), quiet=True) as meter,
+            _dspy.handing_down(Scope(meter, dry_run.log)),
+            dspy.context(callbacks=[], trace=[], disable_history=True),
+        ):
+            function()
+
+    _dspy.register_callback(dry_run)
+    try:
+        # On its own thread, as in a real run, so that async code works inside a notebook's event loop.
+        error = in_background(run, Future()).exception()
+    finally:
+        _dspy.unregister_callback(dry_run)
+        dry_run.log.refusal = BudgetExhaustedError()  # for a thread that the code left running
+    return error if isinstance(error, Exception) else None
+
+
+def _rehearsed(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
+    """The cost of one check, by running the program, with its tools, and the metric."""
+    row, program = own_copy(row), clone(program)
     for predictor in all_predictors(program):
         predictor.lm = access.lm or predictor.lm
     for module in modules_of(program):
         if isinstance(module, SelfConsistency):
             module.early_stop = False  # made-up votes always agree; real ones may not
-    escort = Escort(_Understudy, lambda: understudy)
-    escort.join(program)
-    failure: list[Exception] = []
 
-    def play() -> None:
-        with dspy.context(adapter=understudy, callbacks=[understudy, escort], trace=[]), contextlib.suppress(Halt):
-            prediction = dspy.Prediction(**row.example)
-            with contextlib.suppress(Exception), dspy.context(lm=access.lm or dspy.settings.lm):
-                prediction = run_program(program, **row.inputs)
-            try:
-                Metric(metric)(row.example, prediction)
-            except Exception as error:
-                failure.append(error)
+    def check() -> None:
+        prediction = dspy.Prediction(**row.example)
+        with contextlib.suppress(Exception), dspy.context(lm=access.lm or dspy.settings.lm):
+            prediction = run_program(program, **row.inputs)
+        Metric(metric)(row.example, prediction)
 
-    # On its own thread, as in a real run, so that async code works inside a notebook's event loop.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(play,), daemon=True)
-    thread.start()
-    thread.join()
-    return understudy.estimate, failure[0] if failure else None
+    dry_run = _DryRun(row, access)
+    _without_sending(dry_run, check)
+    return dry_run.estimate
+
+
+def _static(program: dspy.Module, row: Row, access: Access) -> Estimate:
+    """The cost of one check if each predictor is called once for each vote. None of the user's code is run."""
+    voters = [module for module in modules_of(program) if isinstance(module, SelfConsistency)]
+    total = Estimate(Cost(), Cost())
+    for predictor in all_predictors(program):
+        dry_run, lm = _DryRun(row, access), access.lm or predictor.lm or dspy.settings.lm
+        # Inputs that the row lacks come from the program's own code, so any text stands for them.
+        signature = predictor.signature
+        for name in signature.input_fields.keys() - row.example.keys():
+            signature = signature.with_updated_fields(name, str)
+        inputs = dry_run.made_up(signature.input_fields)
+        dry_run.predict(Call(lm, dict(predictor.config), signature, predictor.demos, inputs))
+        votes = math.prod(voter.n for voter in voters if predictor in all_predictors(voter))
+        total += dry_run.estimate.times(votes, votes)
+    return total
+
+
+def error_of_metric(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Exception | None:
+    """What the metric raises on this row and a prediction of the program's shape. The program is not run."""
+    row = own_copy(row)
+    dry_run = _DryRun(row, access)
+    outputs = {name: field for each in all_predictors(program) for name, field in each.signature.output_fields.items()}
+    prediction = dspy.Prediction({**({} if sole_predictor(program) else row.example), **dry_run.made_up(outputs)})
+    return _without_sending(dry_run, lambda: Metric(metric)(row.example, prediction))
+
+
+@contextlib.contextmanager
+def rehearsals(allowed: bool = True) -> Iterator[None]:
+    """Inside, estimates may run the user's code on made-up replies, or may not. The outermost of these decides.
+
+    Only an estimate that the user asked for allows it: their tools would act on those replies.
+    """
+    token = _rehearsing.set(_rehearsing.get(allowed))
+    try:
+        yield
+    finally:
+        _rehearsing.reset(token)
+
+
+def cost_on_row(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
+    return _rehearsed(program, row, metric, access) if _rehearsing.get(False) else _static(program, row, access)
 
 
 def cost_of_a_check(
     typical: Sequence[tuple[dspy.Module, Row]], largest: tuple[dspy.Module, Row], metric: Any, access: Access
 ) -> Estimate:
     """Expected from the median of some typical checks, and bounded by the largest."""
-    usual = sorted((rehearse(*check, metric, access)[0] for check in typical), key=lambda each: each.tokens)
-    middle, worst = usual[len(usual) // 2], rehearse(*largest, metric, access)[0]
+    usual = sorted((cost_on_row(*check, metric, access) for check in typical), key=lambda each: each.tokens)
+    middle, worst = usual[len(usual) // 2], cost_on_row(*largest, metric, access)
     return Estimate(middle.expected, worst.upper, worst.priced, worst.notes)

@@ -1,7 +1,8 @@
-"""Runs batches of checks. All model traffic of every optimizer, benchmark and transfer passes through here."""
+"""Runs batches of checks: a program on a row, scored by the metric. Every optimizer and comparison uses it."""
 
 import contextlib
 import math
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,34 +10,37 @@ from dataclasses import dataclass
 from typing import Any
 
 import dspy
-from dspy.utils.exceptions import AdapterParseError, ContextWindowExceededError, LMError
 
+from shotsmith import _dspy
 from shotsmith.data.rows import Row
-from shotsmith.errors import InputError, ModelError, ShotsmithError
+from shotsmith.errors import InputError
 from shotsmith.oracles.checks import Check, Outcome, Variant
-from shotsmith.oracles.escort import Escort
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
-from shotsmith.oracles.requests import provider_errors
-from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget, BudgetExhaustedError, Cost, Halt, is_amount
-from shotsmith.oracles.requests.cache import ReplyCache
+from shotsmith.oracles.requests.budget import (
+    DEFAULT_CALLS,
+    Budget,
+    BudgetExhaustedError,
+    Budgets,
+    Cost,
+    InternalBudget,
+    is_amount,
+)
+from shotsmith.oracles.requests.cache import ReplyCache, RunCache
 from shotsmith.oracles.requests.endpoint import identity
-from shotsmith.oracles.requests.meter import Meter, Receipt
-from shotsmith.oracles.requests.metered_lm import MeteringAdapter
+from shotsmith.oracles.requests.meter import Meter, Route, metering
+from shotsmith.oracles.requests.scope import RequestLog, Scope, current_scope
+from shotsmith.oracles.requests.sender import GRACE_SECONDS, Endpoint, Sender
 from shotsmith.oracles.shortcut import Shortcut
+from shotsmith.oracles.trace import Observer, named_steps, own_copy
+from shotsmith.oracles.unanswerable import NoAnswers, outcome_of, unparsable
 from shotsmith.oracles.workers import Workers
-from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.sampling import Sampling
-from shotsmith.programs.structure import all_predictors, clone, run_program
+from shotsmith.programs.structure import all_predictors, clone, run_program, sole_predictor
 from shotsmith.storage import PathLike
 
-UNPARSABLE = "unparsable"
-_UNANSWERABLE = {
-    AdapterParseError: UNPARSABLE,
-    ContextWindowExceededError: provider_errors.TOO_LONG,
-    provider_errors.RefusedError: provider_errors.REFUSED,
-}
-_GRACE_SECONDS = 1.0  # for replies in flight when the time is up
+_TIMEOUT = 120.0
+_HISTORY = 100  # of a run's calls are left for dspy.inspect_history
 
 
 @dataclass(frozen=True)
@@ -65,13 +69,20 @@ class Access:
         return dict(vars(self))
 
     @property
+    def budgets(self) -> Budgets:
+        """The user's: those of the blocks and runs around the job, and its own."""
+        around = (budget for budget in current_scope().budgets if not isinstance(budget, InternalBudget))
+        return Budgets(around).plus(self.budget)
+
+    @property
     def is_capped(self) -> bool:
-        return bool(self.budget and self.budget.limits)
+        return any(budget.limits for budget in self.budgets)
 
     def budget_in_force(self) -> Budget:
-        if self.budget and self.is_capped:
-            return self.budget
-        return Budget(calls=DEFAULT_CALLS, prices=self.budget.prices if self.budget else None)
+        """The job's own budget, or the default cap if it has no cap at all."""
+        if self.is_capped:
+            return self.budget or Budget()
+        return InternalBudget(calls=DEFAULT_CALLS, prices=self.budgets.prices)
 
     def models_of(self, program: dspy.Module) -> list[dspy.BaseLM]:
         """The model that each predictor will call."""
@@ -86,42 +97,44 @@ class Access:
 class Evaluator:
     """Open one with `Evaluator.open`."""
 
-    def __init__(self, metric: Callable[..., Any], access: Access, meter: Meter) -> None:
-        self.meter, self.access = meter, access
+    def __init__(self, metric: Callable[..., Any], access: Access, cache: RunCache) -> None:
+        self.access, self.cache, self.budget = access, cache, access.budget_in_force()
+        self.sender = Sender(access.num_threads, access.patience, _TIMEOUT)
+        self.total = InternalBudget()
+        """It counts the run's requests, with those of any run inside it."""
+        self.room = current_scope().budgets.plus(self.budget).left()
+        """What the tightest caps had left when the run began, by "calls", "tokens", "usd" and "seconds"."""
         self.checks = 0
         self.expected_checks: int | None = None
         self.unanswerable: Counter[str] = Counter()
+        self.errors: dict[str, str] = {}
+        """For each reason that a check was unanswerable, the first error that the program raised."""
         self.exhausted = False
         self._metric = Metric(metric)
-        self._escort = Escort(MeteringAdapter, lambda: MeteringAdapter(meter))
+        self._no_answers = NoAnswers()
         self._workers = Workers(access.num_threads)
-        self._started = time.monotonic()
-        self.budget = meter.budget
-        self.room = self.budget.left()
-        """What the caps had left when the run began, by "calls", "tokens", "usd" and "seconds"."""
+        self._started, self._history_start = time.monotonic(), _dspy.history_length()
 
     @classmethod
     @contextlib.contextmanager
     def open(
         cls, metric: Callable[..., Any], access: Access, title: str, expected_checks: int | None = None
     ) -> Iterator["Evaluator"]:
-        """Inside, DSPy calls are gated. Running out of budget ends the block quietly and sets `exhausted`."""
-        with contextlib.closing(ReplyCache(access.cache_dir)) as cache:
-            meter = Meter(access.budget_in_force(), cache, num_threads=access.num_threads, patience=access.patience)
-            evaluator = cls(metric, access, meter)
-            evaluator.expected_checks = expected_checks
-            try:
-                with meter.guarding(), without_repeats(), progress_bar(title, evaluator, shown=access.progress):
-                    yield evaluator
-            except Halt:
-                evaluator.exhausted = True
-            finally:
-                meter.stop()
-                evaluator._workers.close()
-        if meter.error:
-            raise meter.error from None
-        if evaluator.exhausted and not meter.asked.calls and meter.sender.last_failure:
-            raise meter.sender.last_failure from None  # the cap went on retries alone: the server is the cause
+        """Inside, every request is metered. Running out of budget ends the block quietly and sets `exhausted`."""
+        with contextlib.closing(ReplyCache(access.cache_dir)) as disk:
+            self = cls(metric, access, RunCache(disk))
+            self.expected_checks, route = expected_checks, Route(self.sender, self.cache)
+            with (
+                contextlib.closing(self._workers),
+                metering(access.budget, self.budget, self.total, route=route, quiet=True) as meter,
+                without_repeats(),
+                progress_bar(title, self, shown=access.progress),
+            ):
+                yield self
+        self.exhausted |= meter.refusal is not None
+        if self.exhausted and not self.asked.calls and self.sender.last_failure:
+            raise self.sender.last_failure from None  # the cap went on retries alone: the server is the cause
+        self._no_answers.raise_at_end()
 
     @property
     def seconds(self) -> float:
@@ -130,72 +143,77 @@ class Evaluator:
     @property
     def asked(self) -> Cost:
         """The cost of the distinct requests so far, cached or not. Faults and thread timing do not move it."""
-        return self.meter.asked
+        return self.cache.asked
 
     @property
     def knows_prices(self) -> bool:
-        return self.meter.knows_prices
+        return self.sender.knows_prices
 
     def context_length(self, lm: dspy.BaseLM) -> int | None:
-        return getattr(lm, "context_length", None) or self.meter.endpoint(lm, identity(lm)).prices.context_length
+        return getattr(lm, "context_length", None) or self._endpoint(lm).prices.context_length
+
+    def _endpoint(self, lm: dspy.BaseLM) -> Endpoint:
+        return self.sender.endpoint(lm, identity(lm), self.access.budgets)
 
     @contextlib.contextmanager
     def keeping_back(self, share: float) -> Iterator[None]:
         """Inside, this share of the `room` cannot be spent. Meeting that limit ends the block and sets `exhausted`."""
-        self.budget.kept_back = {name: share * amount for name, amount in self.room.items()}
-        try:
+        left = current_scope().budgets.left()
+        caps: dict[str, Any] = {name: max(0, left[name] - share * amount) for name, amount in self.room.items()}
+        with metering(InternalBudget(**caps), quiet=True) as meter:
             yield
-        except BudgetExhaustedError:
-            self.exhausted = True
-        finally:
-            self.budget.kept_back = {}
+        self.exhausted |= meter.refusal is not None
 
     def admit(self, program: dspy.Module, *, own_models: bool = False) -> Variant:
         """The program as it stands, ready for checks. `access.lm` replaces its LMs, unless it keeps its own."""
         base = clone(program)
         for predictor in all_predictors(base):
             lm = (predictor.lm or self.access.lm) if own_models else (self.access.lm or predictor.lm)
-            predictor.lm = lm and self.meter.wrap(lm)
             if used := lm or dspy.settings.lm:
-                self.meter.endpoint(used, identity(used))  # an unknown price is refused before any call
+                self._endpoint(used)  # an unknown price is refused before any call
+                _meter().expect(used)
+            predictor.lm = lm and lm.copy()  # which has no history, for wrappers that deep-copy the predictor
         demos = {name: list(predictor.demos) for name, predictor in base.named_predictors()}
         for predictor in base.predictors():
             predictor.demos = []
-        shortcut = Shortcut.of(base, dspy.settings.lm, current_adapter(), self.meter.budget.bounds_tokens)
-        return Variant(base, demos, shortcut, self._escort)
+        return Variant(base, demos, Shortcut.of(base, dspy.settings.lm))
 
     def run(self, checks: Sequence[Check], record: Callable[[int, Outcome], None], *, traced: bool = False) -> None:
         """Run checks concurrently, in the order given, and `record` each by its index.
 
         Raises `BudgetExhaustedError` if the budget ends first; what was scored by then has been recorded.
         """
+        meter = _meter()
         checks = [check._replace(variant=check.variant.unaware_of(check.row)) for check in checks]
         aliases = [None if traced or check.sample is not None else check.variant.alias(check.row) for check in checks]
-        recalled = [alias and self._recall(check, alias) for check, alias in zip(checks, aliases, strict=True)]
+        recalled = [self._recall(check, alias) if alias else None for check, alias in zip(checks, aliases, strict=True)]
         new_aliases: dict[str, str] = {}
         outcomes: dict[int, Outcome] = {}
+        judged, judging = 0, threading.Lock()
 
         def work(index: int) -> None:
-            check, receipt = checks[index], Receipt()
-            outcome = recalled[index] or self._predict(check, receipt, traced)
-            if (alias := aliases[index]) and len(receipt.keys) == 1:
-                new_aliases[alias] = receipt.keys[0]
-            outcome = outcome if outcome.unanswerable else self._score(check, outcome, receipt, traced)
-            if receipt.halted:  # the user's code swallowed the halt, so its answer means nothing
-                raise Halt
-            outcomes[index] = outcome
+            nonlocal judged
+            outcomes[index], keys = self._check(checks[index], meter, recalled[index], traced)
             self.checks += 1
+            if (alias := aliases[index]) and len(keys) == 1:
+                new_aliases[alias] = keys[0]
+            with judging:  # in the order given, since failures come back sooner than answers
+                while self._no_answers.so_far and judged in outcomes:
+                    self._no_answers.add(checks[judged], outcomes[judged], lambda check: self._check(check, meter)[0])
+                    judged += 1
 
         try:
-            seconds = self.meter.budget.seconds_left() + _GRACE_SECONDS
-            self._workers.run_all(work, len(checks), max(seconds, _GRACE_SECONDS))
+            self._workers.run_all(work, len(checks), max(0.0, meter.budgets.seconds_left()) + GRACE_SECONDS)
         finally:
             for index, outcome in sorted(outcomes.copy().items()):
                 record(index, outcome)
                 if outcome.unanswerable:
                     self.unanswerable[outcome.unanswerable] += 1
-            if new_aliases and not self.meter.error:
-                self.meter.cache.put(new_aliases.copy())
+                    if outcome.error:
+                        self.errors.setdefault(outcome.unanswerable, outcome.error)
+            if new_aliases and not meter.error:
+                self.cache.disk.put(new_aliases.copy())
+            _dspy.trim_history(self._history_start, _HISTORY)
         if len(outcomes) < len(checks):
             raise BudgetExhaustedError
 
@@ -206,63 +224,61 @@ class Evaluator:
         return list(found.values())
 
     def _recall(self, check: Check, alias: str) -> Outcome | None:
-        key = self.meter.cache.get(alias)
-        reply = self.meter.recall(key) if isinstance(key, str) else None
+        key = self.cache.disk.get(alias)
+        reply = self.cache.get(key) if isinstance(key, str) else None
         if reply is None or check.variant.shortcut is None:
             return None
+        if reply.unanswerable or reply.response is None:
+            return Outcome(0.0, None, reply.unanswerable)
         try:
-            return (
-                Outcome(0.0, None, reply.unanswerable)
-                if reply.unanswerable
-                else Outcome(0.0, check.variant.shortcut.parse(reply.response))
-            )
-        except (AdapterParseError, ValueError):
-            return Outcome(0.0, None, UNPARSABLE)
+            return Outcome(0.0, check.variant.shortcut.parse(reply.response))
+        except (dspy.AdapterParseError, ValueError):
+            return unparsable([reply])
 
-    def _predict(self, check: Check, receipt: Receipt, traced: bool) -> Outcome:
-        settings: dict[str, Any] = {"shotsmith_receipt": receipt, "trace": []}
-        if self.access.lm:
-            settings["lm"] = self.meter.wrap(self.access.lm)
+    def _check(
+        self, check: Check, meter: Meter, recalled: Outcome | None = None, traced: bool = False
+    ) -> tuple[Outcome, list[str]]:
+        """The outcome, and the keys of the program's requests."""
+        row, log, observer = own_copy(check.row), RequestLog(), Observer(traced)
+        try:
+            with _dspy.handing_down(Scope(meter, log)):
+                outcome = recalled or self._predict(check._replace(row=row), log, observer)
+                keys = list(log.replies)
+                return outcome if outcome.unanswerable else self._score(row, outcome, log, observer), keys
+        finally:
+            # After a refusal, whatever the user's code returned or raised means nothing.
+            if refusal := log.refusal or (meter.refused_a_thread and meter.refusal):
+                raise refusal
+
+    def _predict(self, check: Check, log: RequestLog, observer: Observer) -> Outcome:
+        program, trace = check.variant.program, list[Any]()
+        settings: dict[str, Any] = {"lm": self.access.lm or dspy.settings.lm}
+        if sole_predictor(program) is None:
+            settings["callbacks"] = [*dspy.settings.callbacks, observer]
         if check.sample is not None:
             settings["adapter"] = Sampling(check.sample)
-        program = check.variant.program
         try:
-            with dspy.context(**settings):
+            with dspy.context(trace=trace, max_history_size=0, **settings):
                 prediction = run_program(program, **check.row.inputs)
+            if prediction is None and observer.errors:  # a wrapper swallowed them
+                raise observer.errors[-1]
         except Exception as error:
-            # A ValueError after a reply is the program's own parsing, such as int(prediction.answer).
-            if isinstance(error, ValueError) and not isinstance(error, ShotsmithError) and receipt.keys:
-                return Outcome(0.0, None, UNPARSABLE)
-            return _unanswerable(error, "program", check.row)
-        return Outcome(0.0, prediction, steps=_named(settings["trace"], program) if traced else ())
+            return outcome_of(error, "program", check.row, log, observer)
+        return Outcome(0.0, prediction, steps=named_steps(trace) if observer.traced else ())
 
-    def _score(self, check: Check, outcome: Outcome, receipt: Receipt, traced: bool) -> Outcome:
+    def _score(self, row: Row, outcome: Outcome, log: RequestLog, observer: Observer) -> Outcome:
+        trace = [step for _, step in outcome.steps] if observer.traced else None
         try:
-            callbacks = [*dspy.settings.callbacks, self._escort]  # a judge may bring its own adapter
-            with dspy.context(shotsmith_receipt=receipt, trace=[], callbacks=callbacks):
-                trace = [step for *_, step in outcome.steps] if traced else None
-                result = self._metric(check.row.example, outcome.prediction, trace)
+            with dspy.context(trace=[], max_history_size=0, callbacks=[*dspy.settings.callbacks, observer]):
+                result = self._metric(row.example, outcome.prediction, trace)
         except Exception as error:
-            return _unanswerable(error, "metric", check.row)
-        score = as_score(result)
-        if score is None and not receipt.halted:
-            raise InputError(f"The metric returned {result!r} for {check.row.name}. Return a number or a bool.")
-        return outcome._replace(score=score or 0.0)
+            return outcome_of(error, "metric", row, log, observer)
+        if (score := as_score(result)) is None:
+            raise InputError(f"The metric returned {result!r} for {row.name}. Return a number or a bool.")
+        return outcome._replace(score=score)
 
 
-def _named(trace: list[Any], program: dspy.Module) -> list[tuple[str, Any]]:
-    names = {id(predictor): name for name, predictor in program.named_predictors()}
-    return [(names.get(id(step[0]), ""), step) for step in trace]
-
-
-def _unanswerable(error: Exception, culprit: str, row: Row) -> Outcome:
-    for kind, reason in _UNANSWERABLE.items():
-        if isinstance(error, kind):
-            return Outcome(0.0, None, reason)
-    if isinstance(error, ShotsmithError):
-        raise error
-    words = provider_errors.without_secrets(str(error), {})
-    said = f"The {culprit} raised {type(error).__name__} on {row.name}: {words}. "
-    if isinstance(error, LMError):  # the server's own words, which may echo a key, stay out of the traceback
-        raise ModelError(said + "Check its model. Only calls made by DSPy modules are retried and counted.") from None
-    raise InputError(said + "Mend it and run again: every reply so far is in the cache.") from error
+def _meter() -> Meter:
+    meter = current_scope().meter
+    assert meter, "an evaluator is used inside its own block"
+    return meter

@@ -22,13 +22,13 @@ def progress_bar(title: str, evaluator: Any, *, shown: bool) -> Iterator[None]:
     """Redraws itself from the evaluator's counters, so that a check pays nothing for it."""
 
     def render() -> Table:
-        meter = evaluator.meter
-        spent = dollars(None if meter.unpriced else meter.sent.usd)
+        paid, hits = evaluator.total.paid, evaluator.cache.hits
+        spent = dollars(None if evaluator.sender.unpriced else paid.usd)
         line = Table.grid(padding=(0, 1))
         line.add_row(
             Text(title),
             ProgressBar(total=evaluator.expected_checks, completed=evaluator.checks, width=16),
-            Text(f"{meter.sent.calls:,} calls, {meter.cached:,} cache hits, {spent}, {evaluator.seconds:.0f} s"),
+            Text(f"{paid.calls:,} calls, {hits:,} cache hits, {spent}, {evaluator.seconds:.0f} s"),
         )
         return line
 

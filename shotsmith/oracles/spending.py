@@ -5,8 +5,9 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from shotsmith.oracles.evaluator import UNPARSABLE, Evaluator
+from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.oracles.progress import dollars
+from shotsmith.oracles.unanswerable import UNPARSABLE
 
 logger = logging.getLogger("shotsmith")
 
@@ -39,24 +40,17 @@ class Spending:
     notes: list[str] = field(default_factory=list)
 
     def account_for(self, evaluator: Evaluator) -> None:
-        meter = evaluator.meter
-        self.calls, self.tokens, self.usd = (
-            meter.sent.calls,
-            meter.sent.tokens,
-            None if meter.unpriced else meter.sent.usd,
-        )
-        self.cached, self.needed, self.failed = meter.cached, meter.asked.calls, meter.failed
+        sent, sender = evaluator.total.spent, evaluator.sender
+        self.calls, self.tokens, self.usd = sent.calls, sent.tokens, None if sender.unpriced else sent.usd
+        self.cached, self.needed, self.failed = evaluator.cache.hits, evaluator.asked.calls, sender.failed
         self.checks, self.seconds, self.unanswerable = evaluator.checks, evaluator.seconds, dict(evaluator.unanswerable)
-        self.notes += [
-            f"{model} had no max_tokens; to bound the cost it got {limit:,}."
-            for model, limit in meter.given_max_tokens.items()
-        ]
+        self.notes += [f"{error}. Such checks count as wrong." for error in evaluator.errors.values()]
         if self.unanswerable.get(UNPARSABLE, 0) > self.checks / 2:
             self.notes.append(
                 "Most replies did not parse. A small model may need dspy.configure(adapter=PlainAdapter())."
             )
-        if evaluator.exhausted and meter.budget.bounds_tokens and not (self.calls or self.cached):
-            worst = meter.sender.last_bound
+        if evaluator.exhausted and evaluator.room.keys() & {"usd", "tokens"} and not (self.calls or self.cached):
+            worst = sender.last_bound
             size = f"{worst.tokens:,} tokens and {dollars(worst.usd)}"
             self.notes.append(f"Nothing was sent: one request may take {size}. Raise the cap, or lower max_tokens.")
         if evaluator.exhausted:

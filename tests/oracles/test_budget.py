@@ -9,11 +9,11 @@ import dspy
 import pytest
 from dspy.dsp.utils.settings import main_thread_config
 from faulty import ENGINES, after, chosen, fresh, race, score
-from scripted import Colour, Engine, Server, embed, exact, learner, make_rows
+from scripted import Colour, Engine, Server, chance, embed, exact, learner, make_rows
 
 from shotsmith import Budget, Explora, Feeder, PlainAdapter, Race, SelfConsistency
 from shotsmith.errors import InputError
-from shotsmith.oracles.requests.budget import BudgetExhaustedError, Cost
+from shotsmith.oracles.requests.budget import BudgetExhaustedError, Budgets, Cost
 
 both_engines = pytest.mark.parametrize("engine", ENGINES)
 MODEL = "openai/gpt-4o-mini"
@@ -157,7 +157,6 @@ def test_dollars_and_tokens_are_reserved_for_the_longest_reply(engine, cap):
     assert result.tokens == sum(map(sum, billed))
     assert result.usd == pytest.approx(sum(0.15 * given + 0.6 * made for given, made in billed) / 1e6)
     assert all(limit / 2 < getattr(result, name) <= limit for name, limit in cap.items())
-    assert "1,024" in " ".join(result.notes)
 
 
 @pytest.mark.parametrize(
@@ -237,12 +236,12 @@ def test_time_counts_only_inside_runs_and_until_the_last_of_them_ends():
 
 
 def test_cents_add_up_exactly():
-    budget, cent = Budget(usd=0.25), Cost(1, 0, 0.01)
+    budgets, cent = Budgets([Budget(usd=0.25)]), Cost(1, 0, 0.01)
     for _ in range(25):
-        budget.settle(budget.reserve(lambda: cent), cent)
-    assert budget.spent.usd == 0.25
+        budgets.settle(budgets.reserve(lambda: cent), cent)
+    assert budgets[0].spent.usd == 0.25
     with pytest.raises(BudgetExhaustedError):
-        budget.reserve(lambda: cent)
+        budgets.reserve(lambda: cent)
 
 
 def test_a_run_that_was_cut_resumes_to_the_unbroken_result(tmp_path):
@@ -266,7 +265,7 @@ def test_a_plan_made_for_a_cap_is_the_same_on_any_threads_and_from_the_cache(cap
 
 
 @pytest.mark.parametrize("job", ["a judge", "a judge with its own adapter", "a teacher", "votes"])
-@pytest.mark.parametrize("reply", [learner, lambda prompt: "No idea."])
+@pytest.mark.parametrize("reply", [learner, lambda prompt: "No idea." if chance(prompt) < 0.7 else learner(prompt)])
 def test_the_estimate_sends_nothing_and_its_upper_figure_covers_the_run(job, reply):
     engine = Engine(reply)
     lm = scripted_lm(engine, max_tokens=50, input_cost_per_token=1e-6, output_cost_per_token=2e-6)

@@ -3,16 +3,20 @@
 import contextlib
 import pickle
 import sqlite3
+from pathlib import Path
 from typing import Literal
 
 import dspy
 import pytest
+from dspy import lm15
+from dspy.lm15 import Config, Message, Request, TextPart
 from faulty import ENGINES, score, with_choice
 from scripted import Colour, Engine, Server, exact, gold, items_in, make_rows
 
 from shotsmith import Budget, PlainAdapter, compare
 from shotsmith.errors import StorageError
 from shotsmith.oracles.evaluator import Evaluator
+from shotsmith.oracles.requests.cache import as_json, digest
 from shotsmith.programs.sampling import Sampling
 
 
@@ -192,3 +196,34 @@ def test_nothing_is_evicted_past_diskcaches_size_limit(tmp_path):
     score(scripted_lm(), 4, cache_dir=tmp_path)
     sql(tmp_path, "UPDATE Settings SET value = 1 WHERE key = 'size_limit'")
     assert [score(scripted_lm(), 12, cache_dir=tmp_path).calls for _ in range(2)] == [8, 0]
+
+
+def every_kind_of_request():
+    call = lm15.ToolCallPart("1", "find", {}, (lm15.ContinuationState("gemini", "signature", {"value": "x"}),))
+    picture = [TextPart(""), lm15.ImagePart(data="aGk=", detail="low"), lm15.ImagePart(path=Path("a/b.png"))]
+    results = [lm15.ToolResultPart("1", (TextPart("é"),)), lm15.ToolResultPart("2", (TextPart("no"),), "find", True)]
+    tools = (lm15.FunctionTool("find", None, {}), lm15.BuiltinTool("web_search"))
+    config = Config(
+        max_tokens=9,
+        temperature=0.0,
+        stop=("\n",),
+        seed=0,
+        store=False,
+        logprobs=0,
+        response_format={"type": "json_object"},
+        tool_choice=lm15.ToolChoice("required", parallel=False),
+        reasoning=lm15.Reasoning("low"),
+        cache=lm15.CacheConfig(),
+        extensions={"extra_body": {"a": None, "b": []}},
+    )
+    turns = (Message("user", tuple(picture)), Message("assistant", (call,)), Message("tool", tuple(results)))
+    return [
+        Request("m", (Message.user("Hi."),)),
+        Request("m", (Message.user("Hi."),), "Be brief.", config=Config(temperature=1)),
+        Request("m", turns, (TextPart("Be brief."),), tools, config),
+    ]
+
+
+def test_keys_are_those_of_the_first_release():
+    keys = [digest(as_json(request))[:16] for request in every_kind_of_request()]
+    assert keys == ["f0a54488f281593f", "72373ad30738bd79", "16f08d0085a33d35"]

@@ -235,7 +235,7 @@ def test_a_key_that_expires_loses_nothing_and_is_shown_nowhere(engine, clean, tm
 def test_a_key_echoed_to_a_metrics_direct_call_stays_out_of_the_traceback():
     with Server(fault=after(0, says(401, "Incorrect key sk-test-secret."))) as server:
         judge = server.lm()
-        with pytest.raises(ModelError, match="The metric raised LMAuthError") as raised:
+        with pytest.raises(ModelError, match="no valid API key") as raised:
             score(dspy.LM("scripted/model", engine=Engine()), metric=lambda example, prediction: judge("Is it?"))
     assert "test-secret" not in "".join(traceback.format_exception(raised.value))
 

@@ -23,7 +23,7 @@ from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.subsets import central_cover
 from shotsmith.optimizers.trials import Demos
-from shotsmith.oracles.estimate import Estimate
+from shotsmith.oracles.estimate import Estimate, rehearsals
 from shotsmith.oracles.evaluator import Evaluator
 
 _STATIC_SAMPLE = 2000  # kept rows that are embedded to find central ones
@@ -95,6 +95,7 @@ class Feeder(Optimizer):
         kept = [job.pool[row].example for row in mine.mined.kept]
         return Pool(kept, covered_by, self._origin(report, evaluator), report)
 
+    @rehearsals()
     def estimate_mining(
         self,
         student: dspy.Module,

@@ -1,27 +1,55 @@
 """The disk cache of models' replies."""
 
+import dataclasses
 import hashlib
 import json
+import math
 import sqlite3
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 import diskcache
-from dspy.adapters.utils import serialize_for_json
+from dspy.lm15 import Request
 
+from shotsmith._dspy import serialize_for_json
 from shotsmith.errors import StorageError
+from shotsmith.oracles.requests.budget import Cost
+from shotsmith.oracles.requests.reply import Reply
 from shotsmith.storage import PathLike, RawDisk, cache_folder
 
 FOLDER = "replies-v1"
 ALIAS_PREFIX = "alias:"
 """Starts the key of a record that only points to a reply."""
 
+_KEPT_WHEN_EMPTY = {"text", "input", "content", "value", "parameters", "data"}
+
 
 def digest(*parts: Any) -> str:
     """A key for JSON-like content. Stored replies hang on it: it must never change."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=serialize_for_json).encode()).hexdigest()
+
+
+def as_json(value: Any) -> Any:
+    """A request in the form that its key is made from. It must never change either.
+
+    That is each object's fields, less those left unset, so a field that DSPy adds later leaves the keys as they are.
+    """
+    if isinstance(value, tuple):
+        return [as_json(each) for each in value]
+    if not hasattr(value, "__dataclass_fields__"):
+        return value.as_posix() if isinstance(value, PurePath) else value
+    form = {}
+    for field in dataclasses.fields(value):
+        given = getattr(value, field.name)
+        if (given is None and field.name != "value") or (given is False and field.default is False):
+            continue
+        if (given := as_json(given)) not in ("", [], {}) or field.name in _KEPT_WHEN_EMPTY:
+            form[field.name] = given
+    return form
 
 
 class ReplyCache:
@@ -68,3 +96,43 @@ class ReplyCache:
                 f"The cache in {self.folder} is damaged: {error}. It was left as it is. "
                 "Restore it, choose another with cache_dir (--cache-dir), or run `shotsmith cache --clear`."
             ) from None
+
+
+class RunCache:
+    """The disk cache as one run uses it. A reply that may not be stored is remembered until the run ends."""
+
+    def __init__(self, disk: ReplyCache) -> None:
+        self.disk = disk
+        self.hits = 0
+        self._unstored: dict[str, Reply] = {}
+        self._costs: dict[str, Cost] = {}
+        self._locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    @property
+    def asked(self) -> Cost:
+        """The cost of the distinct requests so far, cached or not. Faults and thread timing do not move it."""
+        with self._lock:
+            costs = list(self._costs.values())
+        return Cost(len(costs), sum(cost.tokens for cost in costs), math.fsum(cost.usd for cost in costs))
+
+    def lock_for(self, key: str) -> Any:
+        """Hold it while a request is sent, so that an identical one waits and then finds the reply."""
+        with self._lock:
+            return self._locks.setdefault(key, threading.Lock())
+
+    def get(self, key: str, request: Request | None = None) -> Reply | None:
+        reply = self._unstored.get(key) or Reply.load(self.disk.get(key), request)
+        if reply:
+            with self._lock:
+                self.hits += 1
+                self._costs[key] = reply.cost
+        return reply
+
+    def put(self, key: str, reply: Reply) -> None:
+        with self._lock:
+            self._costs[key] = reply.cost
+        if reply.storable:
+            self.disk.put({key: reply.dump()})
+        else:
+            self._unstored[key] = reply

@@ -1,17 +1,13 @@
-"""One model at one address: how it is named in the cache, priced and paced."""
+"""One model at one address: how it is named in the cache."""
 
 import os
 import re
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import dspy
 
-from shotsmith.oracles.requests.budget import Bills, Budget
-from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.requests.redaction import address_without_keys, names_a_key
-from shotsmith.oracles.requests.throttle import Throttle
 
 _ADDRESS_SETTINGS = ("api_base", "base_url", "api_version", "custom_llm_provider")
 _TRACING = re.compile(
@@ -52,13 +48,3 @@ def _routing(model: str, settings: Mapping[str, Any]) -> Iterator[str]:
     for prefixes, names in _CLOUD_VARIABLES.items():
         if model.startswith(prefixes):
             yield from (f"{name}={os.environ[name]}" for name in names if os.environ.get(name))
-
-
-class Endpoint:
-    def __init__(self, lm: dspy.BaseLM, name: tuple[str, ...], budget: Budget, num_threads: int) -> None:
-        self.prices = Prices(lm, budget.prices)
-        if budget.usd is not None:
-            self.prices.require()
-        self.bills = budget.bills.setdefault(name, Bills())
-        self.throttle = Throttle(num_threads)
-        self.first_request = threading.Lock()

@@ -1,156 +1,175 @@
-"""The one door to every model: cache first, then the budget, then the request, retried with patience."""
+"""A meter puts each request of a block through the cache, and hands the rest to the sender with the open budgets."""
 
-import dataclasses
-import math
 import threading
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
 import dspy
-from dspy._vendor.lm15.serde import request_to_dict
-from dspy.lm15 import Request, Response
+from dspy.lm15 import Message, Response, Usage
 
-from shotsmith.errors import ShotsmithError
+from shotsmith import _dspy
+from shotsmith.errors import BudgetError, ShotsmithError
 from shotsmith.oracles.requests import provider_errors
-from shotsmith.oracles.requests.budget import Budget, Cost, Halt
-from shotsmith.oracles.requests.cache import ReplyCache, digest
-from shotsmith.oracles.requests.endpoint import Endpoint, identity
-from shotsmith.oracles.requests.metered_lm import MeteringAdapter, metered_copy
+from shotsmith.oracles.requests.budget import Budget, BudgetExhaustedError, Cost, InternalBudget
+from shotsmith.oracles.requests.cache import RunCache, as_json, digest
+from shotsmith.oracles.requests.endpoint import identity
 from shotsmith.oracles.requests.reply import Reply
-from shotsmith.oracles.requests.sender import Order, Sender
+from shotsmith.oracles.requests.scope import AsyncCaller, RequestLog, Scope, current_scope, install, open_meters
+from shotsmith.oracles.requests.sender import Outgoing, Sender
+from shotsmith.oracles.requests.threads import queue_workers
 
-_TIMEOUT = 120.0
-_REASONING_TIMEOUT = 600.0
 
+@dataclass(frozen=True)
+class Route:
+    """How requests are answered. A block keeps that of the block around it, and a run has its own."""
 
-@dataclass
-class Receipt:
-    """What one check asked of the meter. It travels in `dspy.context`, to reach the program's own threads."""
-
-    keys: list[str] = field(default_factory=list)
-    halted: bool = False
+    sender: Sender
+    cache: RunCache | None = None
+    """None leaves caching to DSPy, as each LM asks for it, and leaves errors about one request to the caller."""
+    dry_run: Callable[[dspy.BaseLM, _dspy.PreparedCall], str] | None = None
+    """Makes up the text of each reply. Then nothing is sent."""
 
 
 class Meter:
-    def __init__(self, budget: Budget, cache: ReplyCache, *, num_threads: int, patience: float) -> None:
-        self.budget, self.cache = budget, cache
-        self.sender = Sender(budget, patience)
-        self.cached = 0
-        self.given_max_tokens: dict[str, int] = {}
+    """Open one with `metering`."""
+
+    def __init__(self, outer: Scope, budgets: tuple[Budget | None, ...], route: Route | None, quiet: bool) -> None:
+        inherited = outer.meter and outer.meter.route
+        self.route: Route = inherited if inherited and (inherited.dry_run or not route) else route or Route(Sender())
+        self.outer, self.ends_quietly = outer, quiet
+        self.total = InternalBudget()
+        """It counts the block's requests, and its cap goes to 0 to stop them."""
+        self.budgets = outer.budgets.plus(*budgets, self.total)
         self.error: ShotsmithError | None = None
-        self._asked: dict[str, Cost] = {}
-        self._num_threads = num_threads
-        self._lock = threading.RLock()
-        self._endpoints: dict[tuple[str, ...], Endpoint] = {}
-        self._copies: weakref.WeakKeyDictionary[dspy.BaseLM, dspy.BaseLM] = weakref.WeakKeyDictionary()
-        self._flights: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.refusal: BudgetExhaustedError | None = None
+        self.refused_a_thread = False
+        self._connections: set[int] = set()
+        self._other_threads = {threading.main_thread().ident, threading.get_ident()}
+        self._queue_workers = queue_workers()
+        self._ended = False
 
-    @property
-    def sent(self) -> Cost:
-        return self.sender.sent
-
-    @property
-    def failed(self) -> int:
-        return self.sender.failed
-
-    @property
-    def unpriced(self) -> bool:
-        return self.sender.unpriced
-
-    @property
-    def knows_prices(self) -> bool:
-        """Of every model asked, whether or not the cache answered for it."""
-        return all(endpoint.prices.known for endpoint in self._endpoints.values())
-
-    @property
-    def asked(self) -> Cost:
-        """The cost of the distinct requests so far, cached or not. Faults and thread timing do not move it."""
-        with self._lock:
-            costs = list(self._asked.values())
-        return Cost(len(costs), sum(cost.tokens for cost in costs), math.fsum(cost.usd for cost in costs))
-
-    @contextmanager
-    def guarding(self) -> Iterator[None]:
-        """Send everything that DSPy modules ask inside through this meter."""
-        lm = dspy.settings.lm
-        gated = self.wrap(lm) if isinstance(lm, dspy.BaseLM) else lm
-        with self.budget.running(), dspy.context(lm=gated, adapter=MeteringAdapter(self), disable_history=True):
-            yield
-
-    def wrap(self, lm: dspy.BaseLM) -> dspy.BaseLM:
-        if getattr(lm, "meter", None) is self:
-            return lm
-        with self._lock:
-            if lm not in self._copies:
-                self._copies[lm] = metered_copy(lm, self)
-            return self._copies[lm]
-
-    def stop(self, error: ShotsmithError | None = None) -> None:
-        """Let no more requests out."""
-        with self._lock:
-            self.error = self.error or error
-        self.sender.stopped.set()
-
-    def endpoint(self, lm: dspy.BaseLM, name: tuple[str, ...]) -> Endpoint:
-        with self._lock:
-            if name not in self._endpoints:
-                self._endpoints[name] = Endpoint(lm, name, self.budget, self._num_threads)
-            return self._endpoints[name]
-
-    def recall(self, key: str, request: Request | None = None) -> Reply | None:
-        """The cached reply, counted as a hit."""
-        reply = Reply.load(self.cache.get(key), request)
-        if reply:
-            with self._lock:
-                self.cached += 1
-                self._asked[key] = reply.cost
-        return reply
-
-    def answer(self, lm: Any, request: Request, rollout_id: Any, options: dict[str, Any]) -> Response:
-        receipt = dspy.settings.get("shotsmith_receipt") or Receipt()
+    def answer(
+        self, lm: dspy.BaseLM, call: _dspy.PreparedCall, log: RequestLog | None, caller: AsyncCaller | None = None
+    ) -> _dspy.CallResult:
+        """The result of one call of an LM: a request for each of its `n` candidates."""
+        self.expect(lm)
+        cache, dry_run = self.route.cache, self.route.dry_run
+        if dry_run:
+            made_up = Response(None, lm.model, Message.assistant(dry_run(lm, call)), "stop", Usage())
+            if log is None:  # the thread may be the application's own, which must not act on a made-up reply
+                raise BudgetExhaustedError(self.total)
+            return _dspy.result_of(lm, call, [made_up] * call.n)
+        if cache is None and (result := _dspy.cached_result(lm, call)):
+            return result
+        name, responses, usd, paid = identity(lm, call.options), [], 0.0, False
         try:
-            key, reply = self._recall_or_buy(lm, request, rollout_id, options)
+            prices = self.route.sender.endpoint(lm, name, self.budgets).prices
+            for index, candidate in enumerate(call.candidates()):
+                outgoing = Outgoing(lm, candidate, as_json(candidate.request), name, self.budgets, caller)
+                sample = [call.rollout_id, index] if index else call.rollout_id
+                reply, sent = self._cached(outgoing, sample, cache, log) if cache else (self._send(outgoing), True)
+                if cache and reply.unanswerable:
+                    raise provider_errors.error_for(reply.unanswerable, lm.model)
+                responses.append(reply.response)
+                usd, paid = usd + reply.cost.usd, paid or sent
         except ShotsmithError as error:
             self.stop(error)
-            receipt.halted = True
-            raise Halt from None
-        except Halt:
-            receipt.halted = True
-            raise
-        receipt.keys.append(key)
-        if reply.unanswerable:
-            raise provider_errors.error_for(reply.unanswerable, lm.model)
-        return reply.response
+            raise BudgetExhaustedError(self.total) from None
+        result = _dspy.result_of(lm, call, responses, usd if prices.known else None)
+        result.cache_hit = not paid
+        if cache is None:
+            _dspy.cache_result(lm, call, result)
+        return result
 
-    def _recall_or_buy(self, lm: Any, request: Request, rollout_id: Any, options: dict[str, Any]) -> tuple[str, Reply]:
-        name = identity(lm, options)
-        endpoint = self.endpoint(lm, name)
-        content = request_to_dict(request)
-        keys = [digest(name, content, rollout_id)]
-        if self.budget.bounds_tokens and request.config.max_tokens is None:
-            limit = self.given_max_tokens[lm.model] = endpoint.prices.max_tokens
-            request = dataclasses.replace(request, config=dataclasses.replace(request.config, max_tokens=limit))
-            keys.append(digest(keys[0], limit))
-        with self._lock:
-            flight = self._flights.setdefault(keys[0], threading.Lock())
-        with flight:  # an identical request waits here, and then finds the reply
-            for key in keys:
-                if reply := self.recall(key, request):
-                    return key, reply
-            options = {"rollout_id": rollout_id, **self._timeout(lm), **options}
-            reply = self.sender.buy(Order(lm, endpoint, request, endpoint.prices.worst(request, content), options))
-            # A reply that our own max_tokens did not touch also serves runs that set none.
-            key = keys[0] if reply.response and reply.response.finish_reason != "length" else keys[-1]
-            if reply.storable:
-                self.cache.put({key: reply.dump()})
-        with self._lock:
-            self._asked[key] = reply.cost
-        return key, reply
+    def _cached(
+        self, outgoing: Outgoing, sample: object, cache: RunCache, log: RequestLog | None
+    ) -> tuple[Reply, bool]:
+        """The reply, and whether it had to be sent."""
+        key = digest(outgoing.endpoint, outgoing.content, sample)
+        if log and (repeat := next(log.times_asked[key])):
+            key = digest(key, "repeat", repeat)  # a check that asks again wants a new sample
+        with cache.lock_for(key):
+            found = cache.get(key, outgoing.call.request)
+            reply = found or self._send(outgoing)
+            if not found:
+                if reply.response and not reply.unanswerable:
+                    provider_errors.require_room_to_think(reply.response, outgoing.lm, outgoing.call.request)
+                cache.put(key, reply)
+        if log:
+            log.replies[key] = reply
+        return reply, not found
 
-    def _timeout(self, lm: Any) -> dict[str, float]:
-        if not isinstance(lm.engine, str) or lm.kwargs.get("timeout") is not None:
-            return {}
-        return {"timeout": _REASONING_TIMEOUT if lm.supports_reasoning else _TIMEOUT}
+    def _send(self, outgoing: Outgoing) -> Reply:
+        sender = self.route.sender
+        try:
+            return sender.send(outgoing)
+        except Exception as error:
+            lasting = isinstance(error, ShotsmithError) or provider_errors.is_about_the_account(error)
+            if self.route.cache is None and not lasting:
+                raise
+            if reason := provider_errors.reason_in_error(error):
+                return Reply(None, reason, Cost(calls=1))
+            explained = sender.explain(error, outgoing)
+        raise explained  # outside the handler, so that no traceback carries the server's words
+
+    def stop(self, error: ShotsmithError | None = None) -> None:
+        """Let no more requests out. The block ends with the first error given."""
+        self.error = self.error or error
+        self.total.calls = 0
+
+    def expect(self, lm: dspy.BaseLM) -> None:
+        """Note that the block uses this LM."""
+        self._connections.add(_dspy.connection_id(lm))
+
+    def may_employ(self, thread: int, lm: dspy.BaseLM | None) -> bool:
+        """Whether a thread that is older than the block may be making this call for it."""
+        if thread in self._other_threads:
+            return False
+        return thread in self._queue_workers or (lm is not None and _dspy.connection_id(lm) in self._connections)
+
+    def has_released(self, thread: int) -> bool:
+        """Whether a thread that the block started had done its work by the end, and was waiting for more."""
+        return self._ended and thread in self._queue_workers
+
+    def end(self) -> None:
+        self._queue_workers, self._ended = queue_workers(), True
+
+
+@contextmanager
+def metering(*budgets: Budget | None, route: Route | None = None, quiet: bool = False) -> Iterator[Meter]:
+    """Count every request made inside against these budgets, and against those already open.
+
+    Meeting a cap ends the block: with a `BudgetError`, or if `quiet` by setting the meter's `refusal`.
+    """
+    install()
+    outer = current_scope()
+    meter = Meter(outer, budgets, route, quiet)
+    if route is None and isinstance(dspy.settings.lm, dspy.BaseLM):
+        meter.expect(dspy.settings.lm)
+    with ExitStack() as stack:
+        for budget in meter.budgets:
+            stack.enter_context(budget.running())
+        stack.enter_context(_dspy.handing_down(replace(outer, meter=meter, plain_thread=False)))
+        open_meters.append(meter)
+        stack.callback(open_meters.remove, meter)
+        stack.callback(meter.end)
+        try:
+            yield meter
+        except BaseException as error:
+            meter.stop()
+            if isinstance(error, BudgetExhaustedError):
+                meter.refusal = error
+            elif quiet or not meter.refusal or isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+    if quiet or meter.refusal:  # otherwise, work that the block left running goes on under its budgets
+        meter.stop()
+    if meter.error:
+        raise meter.error from None
+    if meter.refusal and not quiet:
+        if meter.refusal.budget in outer.budgets and not outer.plain_thread:
+            raise meter.refusal
+        met = meter.refusal.budget
+        raise BudgetError(
+            f"{met!r} ran out after {meter.total.spent.calls:,} calls in this block. Raise the cap, or ask for less."
+        ) from None

@@ -55,6 +55,10 @@ class Prices:
     def context_length(self) -> int | None:
         return self._entry.get("max_input_tokens")
 
+    @property
+    def max_output_tokens(self) -> int | None:
+        return self._entry.get("max_output_tokens")
+
     def require(self) -> None:
         if not self.known:
             raise InputError(

@@ -91,15 +91,18 @@ def reason_in_reply(response: Response, lm: dspy.BaseLM, request: Request) -> st
         raise errors.LMProviderError(f"The reply broke off ({ending or 'error'}).", model=lm.model)
     if _CONTEXT_ENDING.search(ending) or overflowed_context(response, request):
         return TOO_LONG
+    empty = all(part.type == "text" and not part.text for part in parts)
+    if empty and not ending and response.finish_reason == "stop" and _is_remote(lm):
+        raise errors.LMProviderError("The reply holds no answer.", model=lm.model)
+    return None
+
+
+def require_room_to_think(response: Response, lm: dspy.BaseLM, request: Request) -> None:
     if had_no_room_to_think(response, request):
         raise ModelError(
             f"{lm.model} spent all {request.config.max_tokens} tokens of its reply on thinking, and gave no answer. "
             "Raise max_tokens (--max-tokens) to several thousand, or lower reasoning_effort (--reasoning-effort)."
         )
-    empty = all(part.type == "text" and not part.text for part in parts)
-    if empty and not ending and response.finish_reason == "stop" and _is_remote(lm):
-        raise errors.LMProviderError("The reply holds no answer.", model=lm.model)
-    return None
 
 
 def error_for(reason: str, model: str) -> Exception:
@@ -121,6 +124,11 @@ def is_transient(error: BaseException, lm: dspy.BaseLM) -> bool:
 def stated_wait(error: BaseException) -> float | None:
     """The seconds that the provider asks us to wait, if it says."""
     return Failure.of(error).wait or getattr(error, "retry_after", None)
+
+
+def is_about_the_account(error: Exception) -> bool:
+    """Whether the key or the account stands in the way, so that every request will meet this."""
+    return isinstance(error, errors.LMAuthError | errors.LMNotConfiguredError) or bool(_account_limit(error))
 
 
 def is_overload(error: BaseException) -> bool:

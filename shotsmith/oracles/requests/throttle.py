@@ -14,7 +14,10 @@ _FIRST_PAUSE, _GROWTH, _LONGEST_PAUSE = 0.02, 1.1, 5.0  # 40 failures in a row t
 
 
 class Throttle:
-    """Halves the concurrency under rate limits and regains it. In an outage it lets one probe out at a time."""
+    """Halves the concurrency under rate limits and regains it.
+
+    A wait that the server states holds for every request. In an outage, one goes at a time.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -57,7 +60,7 @@ class Throttle:
             # Requests sent before the last cut say nothing about the new rate.
             if overloaded and sent_at > self._last_cut:
                 self._places, self._last_cut = max(1.0, self._places / 2), now
-            if self._streak >= _OUTAGE_STREAK:
+            if retry_after or self._streak >= _OUTAGE_STREAK:
                 self._resume_at = max(self._resume_at, now + (retry_after or self.back_off(self._streak)))
 
     def seconds_failing(self) -> float:

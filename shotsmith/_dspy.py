@@ -1,0 +1,151 @@
+"""Every use of DSPy's internals. `tests/test_dspy.py` states what we rely on, to check a new DSPy against."""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import dspy
+from dspy._vendor.lm15.serde import response_from_dict, response_to_dict
+from dspy._vendor.lm15.types import EFFORT_THINKING_BUDGETS
+from dspy.adapters.base import Prompt, prompt_to_openai_messages, user_message
+from dspy.adapters.utils import _get_adapter as adapter_in_force
+from dspy.adapters.utils import apply_output_field_defaults, format_field_value, parse_value, serialize_for_json
+from dspy.clients import base_lm, execution
+from dspy.clients.backend_selection import resolve
+from dspy.clients.call_context import adapter_fallback_scope as stream_progress
+from dspy.clients.call_result import CallResult, combine
+from dspy.clients.costs import estimate_cost
+from dspy.clients.execution import PreparedCall
+from dspy.clients.execution import _cached as cached_result
+from dspy.clients.execution import _store as cache_result
+from dspy.clients.lm import _is_openai_reasoning_model as is_openai_reasoning_model
+from dspy.clients.model_metadata import model_info, rate
+from dspy.clients.requests import build_request, generation_options
+from dspy.dsp.utils.settings import thread_local_overrides
+from dspy.lm15 import Response
+from dspy.teleprompt.teleprompt import Teleprompter
+from dspy.utils.callback import BaseCallback, register_callback, unregister_callback
+from dspy.utils.exceptions import is_retryable_lm_error
+
+__all__ = [
+    "EFFORT_THINKING_BUDGETS",
+    "BaseCallback",
+    "CallResult",
+    "PreparedCall",
+    "Prompt",
+    "Teleprompter",
+    "adapter_in_force",
+    "apply_output_field_defaults",
+    "build_request",
+    "cache_result",
+    "cached_result",
+    "estimate_cost",
+    "format_field_value",
+    "generation_options",
+    "is_openai_reasoning_model",
+    "is_retryable_lm_error",
+    "model_info",
+    "parse_value",
+    "prompt_to_openai_messages",
+    "rate",
+    "register_callback",
+    "resolve",
+    "response_from_dict",
+    "response_to_dict",
+    "serialize_for_json",
+    "stream_progress",
+    "unregister_callback",
+    "user_message",
+]
+
+execute, aexecute = execution.execute, execution.aexecute
+"""DSPy's own way from a call to its result: its cache, its retries and the engine."""
+
+_SETTING = "shotsmith_scope"
+
+
+def intercept(
+    function: Callable[[dspy.BaseLM, PreparedCall], CallResult],
+    coroutine: Callable[[dspy.BaseLM, PreparedCall], Awaitable[CallResult]],
+) -> bool:
+    """Put these in the place of `execute` and `aexecute`, which every LM looks up anew for each call.
+
+    It is done only the first time, so that whoever has wrapped them since keeps their place. Returns whether it was.
+    """
+    if first := execution.execute is execute:
+        execution.execute, execution.aexecute = function, coroutine
+    return first
+
+
+def without_retries(lm: dspy.BaseLM) -> dspy.BaseLM:
+    lm = copy.copy(lm)
+    lm.num_retries = 0
+    return lm
+
+
+def send(lm: dspy.BaseLM, call: PreparedCall) -> Response:
+    """Exactly one request."""
+    if lm.engine is None:
+        return asyncio.run(asend(lm, call))
+    return execute(without_retries(lm), replace(call, cache=False, n=1)).responses[0]
+
+
+async def asend(lm: dspy.BaseLM, call: PreparedCall) -> Response:
+    return (await aexecute(without_retries(lm), replace(call, cache=False, n=1))).responses[0]
+
+
+def result_of(
+    lm: dspy.BaseLM, call: PreparedCall, responses: Sequence[Response], usd: float | None = None
+) -> CallResult:
+    """What `execute` would return for these responses, one for each of the call's candidates."""
+    logprobs = call.request.config.logprobs is not None
+    results = [CallResult.native(response, model_type=lm.model_type, logprobs=logprobs) for response in responses]
+    result = results[0] if len(results) == 1 else combine(results, model_type=lm.model_type)
+    result.cost = usd
+    return result
+
+
+def connection_id(lm: dspy.BaseLM) -> int:
+    """The same for an LM and for what its `copy` returns."""
+    return id(lm._engine_store if isinstance(lm, dspy.LM) else lm.engine or lm.async_engine)
+
+
+def inherited() -> Any:
+    """The innermost value given to `handing_down`, or None."""
+    return thread_local_overrides.get().get(_SETTING)
+
+
+@contextmanager
+def handing_down(value: Any) -> Iterator[None]:
+    """Make a value follow the code inside as `dspy.context` does, to DSPy's own threads too.
+
+    `dspy.context` itself would also freeze the global settings, and so hide a later `dspy.configure`.
+    """
+    token = thread_local_overrides.set({**thread_local_overrides.get(), _SETTING: value})
+    try:
+        yield
+    finally:
+        thread_local_overrides.reset(token)
+
+
+def history_length() -> int:
+    return len(base_lm.GLOBAL_HISTORY)
+
+
+def trim_history(start: int, keep: int) -> None:
+    """Of the entries of `dspy.inspect_history` from `start` on, forget all but the last `keep`."""
+    del base_lm.GLOBAL_HISTORY[start:-keep]
+
+
+def asked_signature(
+    adapter: dspy.Adapter, lm: dspy.BaseLM, config: dict[str, Any], signature: Any, inputs: dict[str, Any]
+) -> Any:
+    """The signature that the prompt is written for, less what the model does natively. It may add to `config`."""
+    return adapter._call_preprocess(lm, config, signature, inputs)
+
+
+def parse_response(adapter: dspy.Adapter, asked: Any, signature: Any, response: Response) -> list[dict[str, Any]]:
+    return adapter._call_postprocess(asked, signature, [response])
