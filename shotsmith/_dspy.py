@@ -8,12 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import dspy
+from dspy._vendor.lm15.providers.base import HttpResponse
 from dspy._vendor.lm15.serde import response_from_dict, response_to_dict
 from dspy._vendor.lm15.types import EFFORT_THINKING_BUDGETS
 from dspy.adapters.base import Prompt, prompt_to_openai_messages, user_message
 from dspy.adapters.utils import _get_adapter as adapter_in_force
 from dspy.adapters.utils import apply_output_field_defaults, format_field_value, parse_value, serialize_for_json
 from dspy.clients import base_lm, execution
+from dspy.clients._http import finite_seconds, retry_after_seconds
 from dspy.clients.backend_selection import resolve
 from dspy.clients.call_context import adapter_fallback_scope as stream_progress
 from dspy.clients.call_result import CallResult, combine
@@ -21,19 +23,21 @@ from dspy.clients.costs import estimate_cost
 from dspy.clients.execution import PreparedCall
 from dspy.clients.execution import _cached as cached_result
 from dspy.clients.execution import _store as cache_result
-from dspy.clients.lm import _is_openai_reasoning_model as is_openai_reasoning_model
 from dspy.clients.model_metadata import model_info, rate
 from dspy.clients.requests import build_request, generation_options
 from dspy.dsp.utils.settings import thread_local_overrides
 from dspy.lm15 import Response
+from dspy.predict.predict import serialize_object
 from dspy.teleprompt.teleprompt import Teleprompter
 from dspy.utils.callback import BaseCallback, register_callback, unregister_callback
 from dspy.utils.exceptions import is_retryable_lm_error
+from dspy.utils.json_utils import dumps
 
 __all__ = [
     "EFFORT_THINKING_BUDGETS",
     "BaseCallback",
     "CallResult",
+    "HttpResponse",
     "PreparedCall",
     "Prompt",
     "Teleprompter",
@@ -42,10 +46,11 @@ __all__ = [
     "build_request",
     "cache_result",
     "cached_result",
+    "dumps",
     "estimate_cost",
+    "finite_seconds",
     "format_field_value",
     "generation_options",
-    "is_openai_reasoning_model",
     "is_retryable_lm_error",
     "model_info",
     "parse_value",
@@ -55,7 +60,9 @@ __all__ = [
     "resolve",
     "response_from_dict",
     "response_to_dict",
+    "retry_after_seconds",
     "serialize_for_json",
+    "serialize_object",
     "stream_progress",
     "unregister_callback",
     "user_message",

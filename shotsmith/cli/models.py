@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import dspy
-from dspy.clients.backend_selection import resolve
+from dspy import LMError
 from dspy.lm15 import LM15Error
-from dspy.utils.exceptions import LMError
 
+from shotsmith._dspy import resolve
 from shotsmith.cli.options import ModelOptions
 from shotsmith.errors import InputError
 from shotsmith.models.local import PREFIX, LocalLM

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import dspy
-from dspy.adapters.utils import parse_value
 
+from shotsmith._dspy import parse_value
 from shotsmith.cli.options import TaskOptions
 from shotsmith.cli.spec import TaskSpec
 from shotsmith.cli.user_code import import_program, imported

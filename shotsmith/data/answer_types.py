@@ -6,8 +6,8 @@ from typing import Any, get_args, get_origin
 
 import dspy
 import pydantic
-from dspy.adapters.utils import parse_value
 
+from shotsmith._dspy import parse_value
 from shotsmith.programs.answers import whole_number
 from shotsmith.programs.content import normalised
 from shotsmith.programs.labels import alternatives, closed_set, label_text

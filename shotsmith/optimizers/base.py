@@ -7,8 +7,8 @@ from typing import Any
 
 import dspy
 import numpy as np
-from dspy.teleprompt.teleprompt import Teleprompter
 
+from shotsmith._dspy import Teleprompter
 from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder
 from shotsmith.optimizers import uncertainty
 from shotsmith.optimizers.arena import Arena, checks_within

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 import dspy
-from dspy.adapters.utils import _get_adapter
+
+from shotsmith._dspy import adapter_in_force
 
 
 class Call(NamedTuple):
@@ -20,7 +21,7 @@ class AdapterWrapper:
     """Wraps the adapter now in force. Install it with `dspy.context(adapter=...)`; wrappers nest."""
 
     def __init__(self) -> None:
-        self.inner = _get_adapter()
+        self.inner = adapter_in_force()
 
     def rewrite(self, call: Call) -> Call:
         raise NotImplementedError
@@ -37,7 +38,7 @@ class AdapterWrapper:
 
 def current_adapter() -> dspy.Adapter:
     """The adapter that writes prompts here, beneath any wrappers."""
-    adapter = _get_adapter()
+    adapter = adapter_in_force()
     while isinstance(adapter, AdapterWrapper):
         adapter = adapter.inner
     return adapter

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import dspy
-from dspy.adapters.base import prompt_to_openai_messages
 
+from shotsmith._dspy import prompt_to_openai_messages
 from shotsmith.errors import InputError
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.labels import allows_none

@@ -12,7 +12,7 @@ _MEDIA_TOKENS = 1000  # about what providers charge for an image, whatever the l
 
 def json_form(value: Any) -> Any:
     """The JSON data that DSPy's adapters render, but with sets in order: Python's own varies between processes."""
-    from dspy.adapters.utils import serialize_for_json  # here, so that reading a file of text does not load DSPy
+    from shotsmith._dspy import serialize_for_json  # here, so that reading a file of text does not load DSPy
 
     form = serialize_for_json(value)
     for unordered in sets_in(value, form):

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import dspy
 import pydantic
-from dspy.predict.predict import serialize_object
-from dspy.utils.json_utils import dumps
 
+from shotsmith._dspy import dumps, serialize_object
 from shotsmith.programs.content import json_form, sets_in
 
 

@@ -7,12 +7,17 @@ from typing import Any
 
 import dspy
 import pydantic
-from dspy.adapters.base import Prompt, user_message
-from dspy.adapters.utils import apply_output_field_defaults, format_field_value, parse_value
-from dspy.clients.requests import generation_options
-from dspy.utils.exceptions import AdapterParseError
+from dspy import AdapterParseError
 from pydantic.fields import FieldInfo
 
+from shotsmith._dspy import (
+    Prompt,
+    apply_output_field_defaults,
+    format_field_value,
+    generation_options,
+    parse_value,
+    user_message,
+)
 from shotsmith.models.form import FORM_KEY, Blank, Form
 from shotsmith.models.local import LocalLM
 from shotsmith.programs.labels import NULL, allows_none, closed_set, label_text

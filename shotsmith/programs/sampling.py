@@ -5,8 +5,8 @@ import re
 import zlib
 
 import dspy
-from dspy.clients.model_metadata import model_info
 
+from shotsmith._dspy import model_info
 from shotsmith.programs.adapter_wrapper import AdapterWrapper, Call
 
 DEFAULT_TEMPERATURE = 0.5

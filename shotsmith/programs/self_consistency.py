@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dspy
-from dspy.utils.exceptions import AdapterParseError
+from dspy import AdapterParseError
 
 from shotsmith.errors import InputError
 from shotsmith.programs import vote

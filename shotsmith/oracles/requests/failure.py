@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from dspy._vendor.lm15.providers.base import HttpResponse
-from dspy.clients._http import finite_seconds, retry_after_seconds
-from dspy.utils.exceptions import LMError
+from dspy import LMError
+
+from shotsmith._dspy import HttpResponse, finite_seconds, retry_after_seconds
 
 _RATE_LIMIT_CODE = re.compile(r"rate_?limit|throttl|resource_exhausted|too_?many_?requests|overloaded", re.IGNORECASE)
 _UNIT_SECONDS = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}

@@ -8,12 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import dspy
-from dspy._vendor.lm15.types import EFFORT_THINKING_BUDGETS
-from dspy.clients.backend_selection import resolve
-from dspy.clients.costs import estimate_cost
-from dspy.clients.model_metadata import model_info, rate
 from dspy.lm15 import LM15Error, Request, Response
 
+from shotsmith._dspy import EFFORT_THINKING_BUDGETS, estimate_cost, model_info, rate, resolve
 from shotsmith.errors import InputError
 from shotsmith.models.local import LocalLM
 from shotsmith.oracles.requests.budget import Cost

@@ -6,8 +6,8 @@ from typing import Any
 
 import dspy
 from dspy.lm15 import Request, Response
-from dspy.utils import exceptions as errors
 
+from shotsmith._dspy import is_retryable_lm_error
 from shotsmith.errors import ModelError, ShotsmithError
 from shotsmith.oracles.requests.failure import Failure, causes
 from shotsmith.oracles.requests.redaction import without_secrets
@@ -47,7 +47,7 @@ _BROKEN_ENDING = re.compile(
 )
 
 
-class RefusedError(errors.LMInvalidRequestError):
+class RefusedError(dspy.LMInvalidRequestError):
     """The provider will not answer this prompt."""
 
 
@@ -56,7 +56,7 @@ def reason_in_error(error: Exception) -> str | None:
 
     The status is asked first, then the error's code, and the wording last.
     """
-    if not isinstance(error, errors.LMError):
+    if not isinstance(error, dspy.LMError):
         return None
     failure = Failure.of(error)
     if failure.status in (401, 402, *_PASSING_STATUSES) or _account_limit(error):
@@ -68,10 +68,10 @@ def reason_in_error(error: Exception) -> str | None:
         return REFUSED
     if failure.status == 403:
         return REFUSED if _REFUSED.search(failure.message) and not _ABOUT_ACCESS.search(failure.message) else None
-    rejected = isinstance(error, errors.LMInvalidRequestError)
+    rejected = isinstance(error, dspy.LMInvalidRequestError)
     if failure.status not in _PROMPT_STATUSES or not (rejected or failure.code or failure.status >= 400):
         return None
-    guessed = isinstance(error, errors.ContextWindowExceededError) and not (
+    guessed = isinstance(error, dspy.ContextWindowExceededError) and not (
         failure.status and _ABOUT_REPLY_LIMIT.search(failure.message)
     )
     if guessed or _TOO_LONG.search(failure.message):
@@ -88,12 +88,12 @@ def reason_in_reply(response: Response, lm: dspy.BaseLM, request: Request) -> st
         return REFUSED
     unfinished = ending == "incomplete" and response.finish_reason == "stop"
     if response.finish_reason == "error" or unfinished or _BROKEN_ENDING.search(ending):
-        raise errors.LMProviderError(f"The reply broke off ({ending or 'error'}).", model=lm.model)
+        raise dspy.LMProviderError(f"The reply broke off ({ending or 'error'}).", model=lm.model)
     if _CONTEXT_ENDING.search(ending) or overflowed_context(response, request):
         return TOO_LONG
     empty = all(part.type == "text" and not part.text for part in parts)
     if empty and not ending and response.finish_reason == "stop" and _is_remote(lm):
-        raise errors.LMProviderError("The reply holds no answer.", model=lm.model)
+        raise dspy.LMProviderError("The reply holds no answer.", model=lm.model)
     return None
 
 
@@ -107,18 +107,18 @@ def require_room_to_think(response: Response, lm: dspy.BaseLM, request: Request)
 
 def error_for(reason: str, model: str) -> Exception:
     if reason == TOO_LONG:
-        return errors.ContextWindowExceededError(model=model)
+        return dspy.ContextWindowExceededError(model=model)
     return RefusedError("The provider refused the prompt.", model=model)
 
 
 def is_transient(error: BaseException, lm: dspy.BaseLM) -> bool:
-    if not isinstance(error, errors.LMError) or _account_limit(error):
+    if not isinstance(error, dspy.LMError) or _account_limit(error):
         return False
     if (status := Failure.of(error).status) >= 400:
         return status in (402, *_PASSING_STATUSES) or status >= 500  # a 402 that lasts is an account's limit
     # On the wire this means a garbled reply. From a custom engine it means a bug.
-    garbled = type(error) is errors.LMUnexpectedError and _is_remote(lm)
-    return garbled or type(error) is errors.LMProviderError or errors.is_retryable_lm_error(error)
+    garbled = type(error) is dspy.LMUnexpectedError and _is_remote(lm)
+    return garbled or type(error) is dspy.LMProviderError or is_retryable_lm_error(error)
 
 
 def stated_wait(error: BaseException) -> float | None:
@@ -128,13 +128,13 @@ def stated_wait(error: BaseException) -> float | None:
 
 def is_about_the_account(error: Exception) -> bool:
     """Whether the key or the account stands in the way, so that every request will meet this."""
-    return isinstance(error, errors.LMAuthError | errors.LMNotConfiguredError) or bool(_account_limit(error))
+    return isinstance(error, dspy.LMAuthError | dspy.LMNotConfiguredError) or bool(_account_limit(error))
 
 
 def is_overload(error: BaseException) -> bool:
     """Whether fewer requests at a time may help."""
     return (
-        isinstance(error, errors.LMRateLimitError | errors.LMTimeoutError)
+        isinstance(error, dspy.LMRateLimitError | dspy.LMTimeoutError)
         or Failure.of(error).status in (402, 429, 529)
         or "ReadTimeout" in _causes(error)
     )
@@ -146,12 +146,12 @@ def is_unreachable(error: BaseException) -> bool:
 
 def may_be_billed(error: BaseException) -> bool:
     """False where the server said no, or was never reached. After a time-out it may have done the work."""
-    if is_unreachable(error) or isinstance(error, errors.LMConfigurationError | errors.LMUnsupportedFeatureError):
+    if is_unreachable(error) or isinstance(error, dspy.LMConfigurationError | dspy.LMUnsupportedFeatureError):
         return False
     status, behind = getattr(error, "status", None) or 0, _causes(error)
     # LiteLLM also gives the status 500 to a reply that was cut off or garbled.
     made_up = status == 500 and "InternalServerError" in behind and not Failure.of(error).headers
-    return status < 400 or made_up or isinstance(error, errors.LMTimeoutError)
+    return status < 400 or made_up or isinstance(error, dspy.LMTimeoutError)
 
 
 def explain(error: Exception, lm: dspy.BaseLM, options: Mapping[str, Any], patience: float) -> ShotsmithError:
@@ -161,16 +161,16 @@ def explain(error: Exception, lm: dspy.BaseLM, options: Mapping[str, Any], patie
     settings, status, wait = {**lm.kwargs, **options}, Failure.of(error).status, stated_wait(error) or 0
     if limit := _account_limit(error):
         cause, remedy = limit
-    elif status in (401, 403) or isinstance(error, errors.LMAuthError | errors.LMNotConfiguredError):
+    elif status in (401, 403) or isinstance(error, dspy.LMAuthError | dspy.LMNotConfiguredError):
         cause, remedy = "has no valid API key", "Set a key that may use this model"
-    elif (status == 404 or isinstance(error, errors.LMUnsupportedModelError)) and _lost_its_prefix(lm, settings):
+    elif (status == 404 or isinstance(error, dspy.LMUnsupportedModelError)) and _lost_its_prefix(lm, settings):
         cause = f"was asked for as {lm.model.partition('/')[2]!r}, which was not found"
         remedy = f"Check the model's name and address. If the server calls it {lm.model!r}, write openai/{lm.model}"
     elif not is_transient(error, lm):
         cause, remedy = "rejected the request", "Check the model's name, address and settings"
     elif wait > patience:
         cause, remedy = f"asks us to wait {wait:,.0f} s, and patience is {patience:g} s", "Wait, or raise patience"
-    elif status == 429 or isinstance(error, errors.LMRateLimitError):
+    elif status == 429 or isinstance(error, dspy.LMRateLimitError):
         cause, remedy = "stays at its rate limit", f"Wait, or raise patience from {patience:g} s"
     else:
         cause, remedy = "is not answering", f"Check the server and the network, or raise patience from {patience:g} s"
@@ -188,7 +188,7 @@ def _account_limit(error: Exception) -> tuple[str, str] | None:
     """The cause and the remedy, if the account is what stands in the way. These come as a 429, among others."""
     failure = Failure.of(error)
     # A 402 with a wait is about the requests in flight.
-    unpaid = not stated_wait(error) if failure.status == 402 else isinstance(error, errors.LMBillingError)
+    unpaid = not stated_wait(error) if failure.status == 402 else isinstance(error, dspy.LMBillingError)
     if unpaid or _NO_CREDIT.search(failure.wording):
         return "has no quota or credit left", "Add credit or raise the account's limit"
     if _ABOVE_RATE_LIMIT.search(failure.wording):

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from dspy._vendor.lm15.serde import response_from_dict, response_to_dict
 from dspy.lm15 import Request, Response
 
+from shotsmith._dspy import response_from_dict, response_to_dict
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.requests.provider_errors import REFUSED
 from shotsmith.oracles.requests.truncation import had_no_room_to_think, overflowed_context
