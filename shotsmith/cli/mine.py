@@ -34,7 +34,7 @@ def command(
     import json
 
     from shotsmith.cli.models import connected, shared_budget
-    from shotsmith.cli.outputs import REPORT_FILE, OutFolder, origin_with, require_checks
+    from shotsmith.cli.outputs import EXEMPLARS_FILE, REPORT_FILE, OutFolder, origin_with, require_checks
     from shotsmith.cli.spec import TaskSpec, model_named_by
     from shotsmith.cli.task import load_task
     from shotsmith.optimizers.feeder.optimizer import Feeder
@@ -44,7 +44,8 @@ def command(
     from shotsmith.storage import write_text
 
     output = Output(options.as_json)
-    folder = OutFolder(out, (POOL_FILE, ROWS_FILE, CHAT_FILE, EARLIER_FILE, REPORT_FILE), output)
+    report = f"pool-{REPORT_FILE}" if (out / EXEMPLARS_FILE).exists() else REPORT_FILE  # that one is compile's
+    folder = OutFolder(out, (POOL_FILE, ROWS_FILE, CHAT_FILE, EARLIER_FILE, report), output)
     folder.protect(file)
     earlier = Pool.load(update / POOL_FILE if update.is_dir() else update) if update else None
     if earlier is not None and not was_given(context, "model"):

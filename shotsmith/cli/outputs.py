@@ -28,7 +28,7 @@ UNCHECKED_FOLDER = "unchecked"
 class OutFolder:
     path: Path
     names: tuple[str, ...]
-    """Every file that the command may write. The first is the result itself."""
+    """Every file that the command may write. The first is the result itself, and a report comes last."""
     output: Output
 
     def protect(self, *inputs: Path | None) -> None:
@@ -76,7 +76,7 @@ class OutFolder:
 
         def with_report(draft: Path) -> None:
             fill(draft)
-            write_document(draft / REPORT_FILE, "report", 1, content)
+            write_document(draft / self.names[-1], "report", 1, content)
 
         self.output.say(f"\nIn all: {budget.spent.calls:,} calls, {cached:,} cache hits, {dollars(usd)}.")
         self.output.result({**content, "files": self.write(with_report, checked=checked)})

@@ -122,6 +122,12 @@ def test_a_search_is_saved_though_its_test_fails(shotsmith, compiled):
     assert not read_json("o/report.json")["checked"]
 
 
+def test_a_pool_leaves_a_compiled_result_in_its_folder_whole(shotsmith, server, compiled):
+    before = contents("shotsmith-out")
+    assert shotsmith("mine", "rows.csv", *served_by(server)).status == 0
+    assert before.items() < contents("shotsmith-out").items()
+
+
 def test_no_command_replaces_its_input(shotsmith, server, compiled):
     shotsmith("mine", "rows.csv", *served_by(server), "--out", "pool")
     Path("link.jsonl").symlink_to("pool/pool.jsonl")

@@ -23,7 +23,7 @@ def read_conversations(table: Table, columns: list[str]) -> Table:
     for number, row in zip(table.numbers, table.rows, strict=True):
         if not all(_is_conversation(row[column]) or not row[column] for column in columns):
             raise InputError(
-                f"row {number} has no list of turns in {columns[0]}, each with a role such as user or assistant. Mend it."
+                f"row {number} has no list of user and assistant turns in {columns[0]}. Mend or delete it."
             )
         turns = [(_role(turn), _text(turn, number)) for column in columns for turn in row[column] or ()]
         system = [_text(row.get(name), number) for name in _SYSTEM_COLUMNS] + [t for r, t in turns if r == "system"]
