@@ -219,9 +219,10 @@ def _static(program: dspy.Module, row: Row, access: Access) -> Estimate:
         dry_run, lm = _DryRun(row, access), access.lm or predictor.lm or dspy.settings.lm
         # Inputs that the row lacks come from the program's own code, so any text stands for them.
         signature = predictor.signature
-        for name in signature.input_fields.keys() - row.example.keys():
+        tools = [name for name, f in signature.input_fields.items() if f.annotation in (dspy.Tool, list[dspy.Tool])]
+        for name in signature.input_fields.keys() - row.example.keys() - set(tools):
             signature = signature.with_updated_fields(name, str)
-        inputs = dry_run.made_up(signature.input_fields)
+        inputs = dry_run.made_up(signature.input_fields) | {name: [] for name in tools}
         dry_run.predict(Call(lm, dict(predictor.config), signature, predictor.demos, inputs))
         votes = math.prod(voter.n for voter in voters if predictor in all_predictors(voter))
         total += dry_run.estimate.times(votes, votes)

@@ -145,8 +145,8 @@ def test_an_agents_demos_show_each_turn():
 
     agent = dspy.ReAct("question -> answer", tools=[scan], max_iters=3)
     pool = compile_with(Race, model(reply), agent, k=6, checks=20, retriever="random").react.retriever.spec.pool
-    turns = {(demo["tool_calls"].tool_calls[0].name, "question" in demo) for demo in pool}
-    assert turns == {("scan", True), ("submit", False)}
+    turns = {(d["tool_calls"].tool_calls[0].name, "question" in d, len(d["history"].messages)) for d in pool}
+    assert turns == {("scan", True, 0), ("submit", False, 1)}
 
 
 @pytest.mark.parametrize("annotation", [str | None, Literal["1"] | None, int | None])
