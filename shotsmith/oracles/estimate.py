@@ -222,7 +222,7 @@ def _static(program: dspy.Module, row: Row, access: Access) -> Estimate:
         tools = [name for name, f in signature.input_fields.items() if f.annotation in (dspy.Tool, list[dspy.Tool])]
         for name in signature.input_fields.keys() - row.example.keys() - set(tools):
             signature = signature.with_updated_fields(name, str)
-        inputs = dry_run.made_up(signature.input_fields) | {name: [] for name in tools}
+        inputs: dict[str, Any] = dry_run.made_up(signature.input_fields) | {name: [] for name in tools}
         dry_run.predict(Call(lm, dict(predictor.config), signature, predictor.demos, inputs))
         votes = math.prod(voter.n for voter in voters if predictor in all_predictors(voter))
         total += dry_run.estimate.times(votes, votes)
