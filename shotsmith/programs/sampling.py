@@ -52,8 +52,8 @@ def has_fixed_temperature(model: str) -> bool:
     """Whether the model rejects any temperature but its own, under its provider's name or a gateway's."""
     provider, _, name = model.partition("/")
     claude = re.search(r"claude-[a-z]+-\d(?:[-.]\d\b)?", model)
-    listings = [model_info(provider, name), model_info("anthropic", claude[0].replace(".", "-")) if claude else {}]
-    return bool(_OPENAI_REASONING.search(model)) or any(e.get("supports_sampling_params") is False for e in listings)
+    listed = model_info("anthropic", claude[0].replace(".", "-")) if claude else model_info(provider, name)
+    return bool(_OPENAI_REASONING.search(model)) or listed.get("supports_sampling_params") is False
 
 
 def _sampling_temperature(lm: dspy.BaseLM, own: float | None) -> float | None:
