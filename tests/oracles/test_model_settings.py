@@ -66,9 +66,10 @@ def test_a_clouds_project_in_the_environment_is_part_of_the_identity(monkeypatch
     assert len(names) == 3
 
 
-def test_the_body_chooses_the_model_too():
+def test_the_body_chooses_the_model_too_and_its_keys_do_not():
     with Server() as server:
-        calls = [score(server.lm(extra_body={"adapter": adapter}), 1).calls for adapter in "aba"]
+        bodies = [{"adapter": adapter, "api_key": key} for adapter, key in zip("aba", "xyz", strict=True)]
+        calls = [score(server.lm(extra_body=body), 1).calls for body in bodies]
     assert calls == [1, 1, 0]
 
 

@@ -7,9 +7,10 @@ import time
 import dspy
 import pytest
 from dspy.lm15 import Config, Message, Request, Response, Usage
-from faulty import ENGINES, KEY, after, score, with_choice
+from faulty import ENGINES, KEY, after, on, score, with_choice
 from scripted import Server, items_in
 
+from shotsmith import Budget
 from shotsmith.errors import ModelError
 from shotsmith.oracles.requests import provider_errors
 from shotsmith.oracles.requests.budget import Cost
@@ -89,6 +90,26 @@ def read(server, model, engine, *reply):
 )
 def test_the_status_and_the_code_come_before_the_wording(server, engine, model, status, body, expected):
     assert read(server, model, engine, status, body)[0] == expected
+
+
+@both_engines
+def test_a_blocked_prompt_is_billed_at_the_usage_that_it_states(engine):
+    blocked = candidate(finishReason="RECITATION")
+    blocked["usageMetadata"] |= {"candidatesTokenCount": 20, "totalTokenCount": 29}
+    answer = candidate(finishReason="STOP", content={"parts": [{"text": "<answer>\nred\n</answer>"}]})
+    with Server(fault=lambda n, h: h.send(200, blocked if n == 2 else answer)) as server:
+        result = score(server.lm(GEMINI, engine=engine), 2, num_threads=1)
+    assert (result.unanswerable, result.tokens) == ({"refused": 1}, 9 + 29)
+
+
+def test_a_flagged_prompt_does_not_end_a_budgets_block(server):
+    server.fault = on({server.count + 1}, lambda handler: handler.fail(403, "Your input was flagged."))
+    lm = server.lm(cache=False)
+    with Budget(calls=5) as budget:
+        with pytest.raises(dspy.LMError, match="flagged"):
+            lm("item 1")
+        lm("item 2")
+    assert budget.spent.calls == 2
 
 
 def limits(unit, remaining, reset):

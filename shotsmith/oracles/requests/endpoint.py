@@ -38,6 +38,17 @@ def identity(lm: dspy.BaseLM, options: dict[str, Any] | None = None) -> tuple[st
     return lm.model, lm.model_type, *map(address_without_keys, address), *sorted(_routing(lm.model, settings))
 
 
+def without_keys(request: dict[str, Any]) -> dict[str, Any]:
+    """The request's JSON, less the credentials that travel in its provider's options or its `extra_body`."""
+    config = request.get("config", {})
+    if not (options := config.get("extensions")):
+        return request
+    options = {name: value for name, value in options.items() if not names_a_key(name)}
+    if isinstance(body := options.get("extra_body"), dict):
+        options["extra_body"] = {name: value for name, value in body.items() if not names_a_key(name)}
+    return {**request, "config": {**config, "extensions": options}}
+
+
 def _routing(model: str, settings: Mapping[str, Any]) -> Iterator[str]:
     """The client's other settings that may choose the model. `extra_body` and the like are part of the request."""
     for group in ("headers", "extra_headers", "extra_query"):

@@ -50,6 +50,13 @@ class Failure(NamedTuple):
         return f"{self.code} {self.message}"
 
     @property
+    def billed_tokens(self) -> tuple[int, int]:
+        """Input and output. Gemini bills a reply that it blocks, and states the usage beside the block."""
+        usage = _error_object(self.body).get("usageMetadata") or {}
+        read = usage.get("promptTokenCount", 0)
+        return read, usage.get("totalTokenCount", read) - read
+
+    @property
     def wait(self) -> float | None:
         """The longest wait that is stated, else the time until the limit that was met is reset."""
         stated = [_span(match[1]) for match in _STATED_SPAN.finditer(f"{self.message} {self.body}")]

@@ -13,7 +13,7 @@ from shotsmith.errors import BudgetError, ShotsmithError
 from shotsmith.oracles.requests import provider_errors
 from shotsmith.oracles.requests.budget import Budget, BudgetExhaustedError, Cost, InternalBudget
 from shotsmith.oracles.requests.cache import RunCache, as_json, digest
-from shotsmith.oracles.requests.endpoint import identity
+from shotsmith.oracles.requests.endpoint import identity, without_keys
 from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.requests.scope import AsyncCaller, RequestLog, Scope, current_scope, install, open_meters
 from shotsmith.oracles.requests.sender import Outgoing, Sender
@@ -86,7 +86,7 @@ class Meter:
         self, outgoing: Outgoing, sample: object, cache: RunCache, log: RequestLog | None
     ) -> tuple[Reply, bool]:
         """The reply, and whether it had to be sent."""
-        key = digest(outgoing.endpoint, outgoing.content, sample)
+        key = digest(outgoing.endpoint, without_keys(outgoing.content), sample)
         if log and (repeat := next(log.times_asked[key])):
             key = digest(key, "repeat", repeat)  # a check that asks again wants a new sample
         with cache.lock_for(key):

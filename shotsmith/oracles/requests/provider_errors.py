@@ -128,7 +128,7 @@ def stated_wait(error: BaseException) -> float | None:
 
 def is_about_the_account(error: Exception) -> bool:
     """Whether the key or the account stands in the way, so that every request will meet this."""
-    return isinstance(error, dspy.LMAuthError | dspy.LMNotConfiguredError) or bool(_account_limit(error))
+    return _is_denied(error) or bool(_account_limit(error))
 
 
 def is_overload(error: BaseException) -> bool:
@@ -161,7 +161,7 @@ def explain(error: Exception, lm: dspy.BaseLM, options: Mapping[str, Any], patie
     settings, status, wait = {**lm.kwargs, **options}, Failure.of(error).status, stated_wait(error) or 0
     if limit := _account_limit(error):
         cause, remedy = limit
-    elif status in (401, 403) or isinstance(error, dspy.LMAuthError | dspy.LMNotConfiguredError):
+    elif _is_denied(error):
         cause, remedy = "has no valid API key", "Set a key that may use this model"
     elif (status == 404 or isinstance(error, dspy.LMUnsupportedModelError)) and _lost_its_prefix(lm, settings):
         cause = f"was asked for as {lm.model.partition('/')[2]!r}, which was not found"
@@ -177,6 +177,12 @@ def explain(error: Exception, lm: dspy.BaseLM, options: Mapping[str, Any], patie
     said = without_secrets(str(error), settings).partition("To fix:")[0]  # that advice is for coders
     said = " ".join(said.split())[:600].rstrip(". ")
     return ModelError(f"{lm.model} {cause}: {said}. {remedy}, then run again: every reply so far is in the cache.")
+
+
+def _is_denied(error: Exception) -> bool:
+    """A 403 can also be a filter's word on one prompt."""
+    denied = isinstance(error, dspy.LMAuthError | dspy.LMNotConfiguredError)
+    return (denied or Failure.of(error).status in (401, 403)) and not reason_in_error(error)
 
 
 def _lost_its_prefix(lm: dspy.BaseLM, settings: Mapping[str, Any]) -> bool:

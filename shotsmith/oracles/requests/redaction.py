@@ -14,7 +14,9 @@ _KEY_NAME = re.compile(
     re.IGNORECASE,
 )
 # These end as a key's name does, but choose the model or shape its reply.
-_NOT_A_KEY = re.compile(r"model|rout|virtual|deployment|adapter|(eos|bos|pad|stop|start|end)_token", re.IGNORECASE)
+_NOT_A_KEY = re.compile(
+    r"model|rout|virtual|deployment|adapter|cache|(eos|bos|pad|stop|start|end)_token", re.IGNORECASE
+)
 _MAY_BE_SECRET = re.compile(r"key|token(?!s|iz)|secret|passw|auth(?!or\b)|credential", re.IGNORECASE)
 _PASSED_ON = ("headers", "extra_headers", "default_headers", "extra_query", "extra_body")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]+(?=@)")

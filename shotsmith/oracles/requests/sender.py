@@ -17,6 +17,7 @@ from shotsmith import _dspy
 from shotsmith.errors import ShotsmithError
 from shotsmith.oracles.requests import provider_errors
 from shotsmith.oracles.requests.budget import POLL_SECONDS, Budgets, Cost
+from shotsmith.oracles.requests.failure import Failure
 from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.requests.scope import IN_ENGINE, AsyncCaller
@@ -190,7 +191,7 @@ class Sender:
             except Exception as error:
                 about_the_prompt = provider_errors.reason_in_error(error)
                 if about_the_prompt or not provider_errors.may_be_billed(error):
-                    cost = Cost(calls=1)
+                    cost = endpoint.prices.plain(*Failure.of(error).billed_tokens)
                 if about_the_prompt:
                     endpoint.throttle.succeeded()
                 else:
