@@ -162,6 +162,22 @@ def test_a_run_in_a_metric_counts_for_both_and_a_check_that_it_cut_is_not_scored
     assert result["it"].scores == [4, 4]
 
 
+def test_a_run_in_a_metric_may_meet_its_own_cap_and_the_outer_run_goes_on(tmp_path):
+    def metric(example, prediction):
+        return race(lm, budget=inner, cache_dir=fresh(tmp_path)).report.cut_short
+
+    lm, inner = scripted_lm(Engine()), Budget(calls=20)
+    result = score(lm, 3, metric=metric, num_threads=1)
+    assert (result["it"].scores, result.cut_short) == ([1, 1, 1], False)
+    assert result.calls == len(lm.engine.prompts) == inner.spent.calls + 3 <= 23
+
+
+def test_dspys_own_stand_in_model_works_in_a_block():
+    with dspy.context(lm=dspy.utils.DummyLM([{"answer": "red"}, {"answer": "blue"}])), Budget() as budget:
+        answers = [dspy.Predict(Colour)(question="item 1").answer for _ in range(2)]
+    assert (answers, budget.spent.calls) == (["red", "blue"], 2)
+
+
 def test_what_is_kept_back_is_safe_from_retries_and_can_be_spent_afterwards():
     program = dspy.Predict(Colour)
     rows = read_rows(make_rows(40), "rows", program, [])

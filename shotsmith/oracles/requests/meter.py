@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import dspy
 from dspy.lm15 import Message, Response, Usage
@@ -150,7 +150,7 @@ def metering(*budgets: Budget | None, route: Route | None = None, quiet: bool = 
     with ExitStack() as stack:
         for budget in meter.budgets:
             stack.enter_context(budget.running())
-        stack.enter_context(_dspy.handing_down(replace(outer, meter=meter, plain_thread=False)))
+        stack.enter_context(_dspy.handing_down(Scope(meter, None if route else outer.log)))
         open_meters.append(meter)
         stack.callback(open_meters.remove, meter)
         stack.callback(meter.end)

@@ -63,11 +63,15 @@ def current_scope(lm: dspy.BaseLM | None = None) -> Scope:
     return scope
 
 
-def _scope_for_a_thread() -> Scope | None:
+def _scope_for_a_task() -> Scope | None:
+    """Work that is handed out while no block is open may yet be done for a later one."""
     scope = current_scope()
-    if scope.meter:
-        return replace(scope, plain_thread=True)
-    return OUTSIDE if open_meters else None
+    return scope if scope.meter or open_meters else None
+
+
+def _scope_for_a_thread() -> Scope | None:
+    scope = _scope_for_a_task()
+    return replace(scope, plain_thread=True) if scope and scope.meter else scope
 
 
 @contextmanager
@@ -83,7 +87,8 @@ def _noting_refusals(scope: Scope) -> Iterator[None]:
             if not absorbed:
                 each.meter.refusal = refusal
                 each.meter.refused_a_thread |= scope.plain_thread
-            each, absorbed = each.meter.outer, absorbed or each.meter.ends_quietly
+            absorbed |= each.meter.ends_quietly
+            each = each.meter.outer
         if scope.plain_thread:  # anything but an Exception would kill the thread, and leave others waiting for it
             raise BudgetError("The request was not sent: the budget has run out, or its run has ended.") from None
         raise
@@ -127,4 +132,4 @@ def install() -> None:
     """Done once, when the first block opens. Calls outside any block then pass straight through."""
     with _installing:
         if _dspy.intercept(_execute, _aexecute):
-            follow_threads(_scope_for_a_thread, current_scope)
+            follow_threads(_scope_for_a_thread, _scope_for_a_task)

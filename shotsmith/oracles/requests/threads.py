@@ -37,7 +37,7 @@ def follow_threads(for_thread: Callable[[], Any], for_task: Callable[[], Any]) -
             vars(thread)["run"] = running
         start(thread)
 
-    @functools.wraps(submit)
+    @functools.wraps(submit)  # type: ignore[arg-type]
     def submitting(pool: ThreadPoolExecutor, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         return submit(pool, functools.partial(_call_with, for_task(), function), *args, **kwargs)
 
