@@ -33,8 +33,9 @@ class BenchmarkSettings(pydantic.BaseModel, frozen=True):
     temperature: float | None = None
     max_tokens: int | None = None
     reasoning_effort: str | None = None
+    chat_template: bool | None = None
     rounds: int | None = None
-    """These four are written only where the user set them."""
+    """These five are written only where the user set them."""
 
 
 class SeedResult(pydantic.BaseModel):
@@ -126,7 +127,7 @@ class Results(pydantic.BaseModel):
         return gain_interval(*(np.array([side[seed] for seed in seeds]) for side in (ours, theirs)))
 
     def to_dict(self) -> dict[str, Any]:
-        optional = ("temperature", "max_tokens", "reasoning_effort", "rounds")
+        optional = ("temperature", "max_tokens", "reasoning_effort", "chat_template", "rounds")
         unset = {name for name in optional if getattr(self.settings, name) is None}
         content = self.model_dump(mode="json", exclude={"settings": unset})
         runs = content.pop("runs")

@@ -99,6 +99,7 @@ def command(
             own = dataclasses.replace(
                 options, model=select_model, api_base=address, price=select_price, reasoning_effort=None
             )
+            own.chat_template &= selects_locally
             select_lm = _selecting_model(own, chosen.max_tokens, access.budget)
         settings = BenchmarkSettings(
             task=chosen.name,
@@ -114,6 +115,7 @@ def command(
             temperature=options.temperature,
             max_tokens=options.max_tokens,
             reasoning_effort=options.reasoning_effort,
+            chat_template=options.chat_template or None,
             rounds=rounds if rounds > 1 else None,
         )
         benchmark = Benchmark(chosen, splits, settings, entries, sizes.seeds, access, out, select_lm, manual)

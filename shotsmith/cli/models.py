@@ -48,7 +48,9 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
             raise InputError(f"{model} runs in this process, so --api-base has no use. Name the server's model.")
         if effort:
             raise InputError(f"{model} has no reasoning effort to set. Leave out --reasoning-effort.")
-        return LocalLM(model, **settings)
+        return LocalLM(model, chat_template=options.chat_template, **settings)
+    if options.chat_template:
+        raise InputError(f"{model} is served in its server's own chat template. Leave out --chat-template.")
     if options.api_base:
         if not options.api_base.startswith(("http://", "https://")):
             raise InputError("--api-base must start with http:// or https://, as in http://localhost:8000/v1.")

@@ -40,6 +40,9 @@ class ModelOptions:
     adapter: Annotated[str | None, Option(help="plain, xml, chat or json.  [default: plain for local/, else xml]")] = (
         None
     )
+    chat_template: Annotated[
+        bool, Option("--chat-template", help="Put plain prompts in a local/ model's chat template.")
+    ] = False
     temperature: Annotated[float | None, Option(min=0, help="[default: 0, or a reasoning model's own]")] = None
     max_tokens: Annotated[int | None, Option(min=1, help="The longest reply.")] = None
     reasoning_effort: Annotated[

@@ -49,9 +49,9 @@ class Batcher:
         # Its thread ends when the batcher is collected, and takes no further step once the interpreter is exiting.
         self._worker = ThreadPoolExecutor(1, "shotsmith-model")
 
-    def submit(self, request: Request, sample: str) -> "Future[Response]":
+    def submit(self, request: Request, sample: str, chat_template: bool) -> "Future[Response]":
         """Queue a request. `sample` names the random draw; cancelling the future drops the work."""
-        job = _Job(self._replier.reply(request, sample), Future())
+        job = _Job(self._replier.reply(request, sample, chat_template), Future())
         with self._lock:
             self._jobs.append(job)
             if len(self._jobs) == 1:

@@ -77,7 +77,8 @@ class Checkpoint:
 
     def _start(self) -> "Batcher":
         from shotsmith.models.batcher import Batcher
-        from shotsmith.models.network import Network
+        from shotsmith.models.packed import CannotPack, PackedNetwork
+        from shotsmith.models.sequential import SequentialNetwork
 
         if self._current_fingerprint() != self.fingerprint:
             raise ModelError(
@@ -87,7 +88,10 @@ class Checkpoint:
         vocabulary, context_length = self.vocabulary, self.context_length
         with self._explained():
             model = self._from_pretrained("AutoModelForCausalLM", dtype=dtype).to(device)
-        return Batcher(Network(model, context_length), vocabulary)
+        try:
+            return Batcher(PackedNetwork(model, context_length), vocabulary)
+        except CannotPack:
+            return Batcher(SequentialNetwork(model, context_length), vocabulary)
 
     @cached_property
     def _placement(self) -> tuple[str, str]:

@@ -39,22 +39,16 @@ class PackedLinear(torch.nn.Module):
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
 
 
-def tune(model: Any) -> None:
-    """Change a model in place, for inference only."""
+def tune(model: Any, *, pack: bool) -> None:
+    """Change a model in place, for inference only. With `pack`, its code must not read a linear layer's weights."""
     # bfloat16 logits come in steps of about 0.1, which would tie labels.
     head = model.get_output_embeddings()
     for name, parameter in list(head.named_parameters()):
         setattr(head, name, torch.nn.Parameter(parameter.float(), requires_grad=False))
 
-    if (
-        model.device.type == "cpu"
-        and torch.cpu._is_avx2_supported()
-        and model.dtype == getattr(torch, best_dtype("cpu"))
-    ):
-        for name in [name for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)]:
-            layer = model.get_submodule(name)
-            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            model.set_submodule(name, PackedLinear(weight, layer.bias))
+    native = model.dtype == getattr(torch, best_dtype("cpu"))
+    if pack and native and model.device.type == "cpu" and torch.cpu._is_avx2_supported():
+        _pack_weights(model)
     model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
     # Loaded weights map their file, which fine-tuning may rewrite.
@@ -62,6 +56,13 @@ def tune(model: Any) -> None:
         parameter.data = parameter.data.clone()
     if model.device.type == "cpu":
         _keep_freed_memory()
+
+
+def _pack_weights(model: Any) -> None:
+    for name in [name for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)]:
+        layer = model.get_submodule(name)
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        model.set_submodule(name, PackedLinear(weight, layer.bias))
 
 
 def _keep_freed_memory() -> None:

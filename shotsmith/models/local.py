@@ -25,11 +25,13 @@ _samples: ContextVar[Iterator[str]] = ContextVar("samples", default=itertools.re
 class _EngineBase:
     supported_params = frozenset({"temperature", "max_tokens", "top_p", "top_k", "stop", "seed"})
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    chat_template = False
+
+    def __init__(self, checkpoint: Checkpoint, chat_template: bool) -> None:
+        self.checkpoint, self.chat_template = checkpoint, chat_template
 
     def _submit(self, request: Request) -> "Future[Response]":
-        return self.checkpoint.load().submit(request, next(_samples.get()))
+        return self.checkpoint.load().submit(request, next(_samples.get()), self.chat_template)
 
 
 class _Engine(_EngineBase):
@@ -58,6 +60,7 @@ class LocalLM(dspy.LM):
         model: A Hugging Face id or a folder, with or without `local/` before it.
         device: A torch device. By default CUDA or MPS where present.
         dtype: "bfloat16", "float16" or "float32". By default bfloat16 where the hardware has it, else float32.
+        chat_template: Put `PlainAdapter`'s prompt in the model's chat template, as other adapters' always are.
         temperature: Above 0, samples are drawn from the request, its `seed` and the call's `rollout_id` alone.
         cache: DSPy's own cache. It is off because its key cannot tell when a folder's weights are rewritten.
     """
@@ -68,6 +71,7 @@ class LocalLM(dspy.LM):
         *,
         device: str | None = None,
         dtype: str | None = None,
+        chat_template: bool = False,
         temperature: float | None = 0.0,
         max_tokens: int | None = 256,
         cache: bool = False,
@@ -86,8 +90,8 @@ class LocalLM(dspy.LM):
             temperature=temperature,
             max_tokens=max_tokens,
             cache=cache,
-            engine=_Engine(self._checkpoint),
-            async_engine=_AsyncEngine(self._checkpoint),
+            engine=_Engine(self._checkpoint, chat_template),
+            async_engine=_AsyncEngine(self._checkpoint, chat_template),
             **kwargs,
         )
         self.model = PREFIX + source
@@ -98,9 +102,18 @@ class LocalLM(dspy.LM):
         return self._checkpoint.source
 
     @property
+    def chat_template(self) -> bool:
+        return self.engine.chat_template
+
+    @property
+    def template_settings(self) -> list[str]:
+        """What is set in the model's chat template: thinking is off, and the date is fixed."""
+        return self._checkpoint.vocabulary.template_settings
+
+    @property
     def fingerprint(self) -> str:
-        """Names the weights and the dtype: the hub commit, or the sizes and times of a folder's files."""
-        return self._checkpoint.fingerprint
+        """Names the weights (the hub commit, or the sizes and times of a folder's files) and how they are run."""
+        return self._checkpoint.fingerprint + "-chat" * self.chat_template
 
     @property
     def context_length(self) -> int:
@@ -109,6 +122,8 @@ class LocalLM(dspy.LM):
 
     def load(self) -> None:
         """Load the weights now, or raise `ModelError`."""
+        if self.chat_template and not self._checkpoint.vocabulary.tokenizer.chat_template:
+            raise ModelError(f"{self.source} has no chat template. Leave out chat_template, or use an instruct model.")
         self._checkpoint.load()
 
     def __call__(self, prompt: Request | str | None = None, *, rollout_id: Any = None, **options: Any) -> Any:
@@ -133,8 +148,10 @@ class LocalLM(dspy.LM):
             _samples.reset(previous)
 
     def copy(self, **kwargs: Any) -> "LocalLM":
-        if fixed := sorted(kwargs.keys() & {"model", "device", "dtype"}):
-            raise InputError(f"A copy shares its LocalLM's weights, so `{fixed[0]}` cannot change. Make a new LocalLM.")
+        if fixed := sorted(kwargs.keys() & {"model", "device", "dtype", "chat_template"}):
+            raise InputError(
+                f"A copy is the same model as its LocalLM, so `{fixed[0]}` cannot change. Make a new LocalLM."
+            )
         return super().copy(**kwargs)
 
     def dump_state(self) -> dict[str, Any]:
@@ -143,6 +160,7 @@ class LocalLM(dspy.LM):
             "model": self.model,
             "device": self._checkpoint.device,
             "dtype": self._checkpoint.dtype,
+            "chat_template": self.chat_template,
             "cache": self.cache,
             "num_retries": self.num_retries,
             **self.kwargs,

@@ -1,52 +1,35 @@
-"""One forward pass for many requests, computing only the tokens that no earlier request has."""
+"""What a request asks of a model's weights, however they are run."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from transformers import AttentionInterface
-
-from shotsmith.errors import ModelError
-from shotsmith.models.attention import KeyValueStore, PackedAttention, Span
-from shotsmith.models.hardware import tune
-from shotsmith.models.prefix_cache import Claim, PrefixCache
-
-# Enough rows for matrix products at full speed, and few enough for activations to stay in the CPU's cache.
-STEP_TOKENS = 512
-_FEW_TOKENS = 32  # An item of no more is not worth a tile.
-_MOST_CACHE_BYTES = 4 * 2**30
-_MARK = 2**32  # beyond any token's id
-_ATTENTION = "shotsmith"
-_attend: ContextVar[Any] = ContextVar("attend")
-
-
-def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any = None, **options: Any) -> tuple[Any, None]:
-    return _attend.get()(query, key, value, **options), None
-
-
-AttentionInterface.register(_ATTENTION, _attention)
 
 
 @dataclass
 class Query:
     """Asks what follows `tokens`, and what follows each of `branches` after them.
 
-    A branch comes after its own prefixes. The answer is one row of logits, and one more for each branch.
-    The first `preamble` tokens are those that many requests begin with, and are attended to for all of them at once.
-    Those after the first `prompt`, if it is given, were written by the model.
+    The branches are sorted, and hold all their own prefixes. The answer is a row of logits, and one for each branch.
+    The first `preamble` tokens are those that many requests begin with. The last `written` are the reply so far.
     """
 
     tokens: list[int]
     branches: Sequence[tuple[int, ...]] = ()
     preamble: int = 0
-    prompt: int | None = None
+    written: int = 0
+
+    def __post_init__(self) -> None:
+        if self.preamble >= len(self.tokens) - self.written:
+            self.preamble = 0
 
 
-class Network:
-    """A causal language model with a cache of prefixes. Only one thread may call `step`."""
+class Network(ABC):
+    """A causal language model. Only one thread may call `step`."""
+
+    capacity: float = np.inf  # the most tokens and branches in a query
 
     def __init__(self, model: Any, context_length: int) -> None:
         self.model = model.eval().requires_grad_(False)
@@ -54,112 +37,7 @@ class Network:
         ends = model.generation_config.eos_token_id
         self.end_tokens = set(ends if isinstance(ends, list) else [ends]) - {None}
         self.device = model.device
-        keys = self._probe()
-        token_bytes = 2 * sum(key.numel() * KeyValueStore.dtype_for(key).itemsize for key in keys)
-        cache_bytes = min(model.get_memory_footprint(), _MOST_CACHE_BYTES)
-        self.cache = PrefixCache(max(cache_bytes // token_bytes, context_length + STEP_TOKENS))
-        self._store = KeyValueStore(len(keys), self.cache.capacity, keys[0])
-        tune(model)
 
-    @torch.inference_mode()
+    @abstractmethod
     def step(self, queries: Sequence[Query]) -> dict[int, np.ndarray]:
-        """Work on the first queries, as many as fill one pass, and return the finished ones' answers by index."""
-        self.cache.begin_step()
-        tokens: list[int] = []
-        spans: list[Span] = []
-        wanted: dict[int, range] = {}
-        for index, query in enumerate(queries):
-            if len(tokens) >= STEP_TOKENS:
-                break
-            preamble, tiled = _bounds(query)
-            claim = self.cache.claim(_marked(query.tokens, preamble, tiled), len(query.branches), STEP_TOKENS)
-            if claim is None:
-                break
-            length = len(claim.slots)
-            finishes = length == len(query.tokens)
-            branches = query.branches if finishes else ()
-            start = min(claim.filled, length - 1)  # Logits are not cached, so the last token is always run.
-            spans.append(_span(claim, start, preamble, tiled, branches))
-            tokens += [*query.tokens[start:length], *(branch[-1] for branch in branches)]
-            if finishes:
-                wanted[index] = range(len(tokens) - len(branches) - 1, len(tokens))
-        positions = np.concatenate([span.positions[-len(span.visible) :] for span in spans]).tolist()
-        rows = [row for rows in wanted.values() for row in rows]
-        try:
-            logits = self._forward(PackedAttention(self._store, spans), tokens, positions, rows or [0])
-        except BaseException:
-            self.cache.clear()  # It names slots that were never filled.
-            raise
-        ends = np.cumsum([len(rows) for rows in wanted.values()], dtype=int)
-        return dict(zip(wanted, np.split(logits.cpu().numpy(), ends), strict=False))
-
-    def _forward(self, attend: Any, tokens: list[int], positions: list[int], rows: list[int]) -> torch.Tensor:
-        inputs = torch.tensor([tokens, positions], device=self.device)
-        keep = torch.tensor(rows, device=self.device)
-        previous = _attend.set(attend)
-        try:
-            return self.model(inputs[:1], position_ids=inputs[1:], logits_to_keep=keep, use_cache=False).logits[0]
-        finally:
-            _attend.reset(previous)
-
-    def _probe(self) -> list[torch.Tensor]:
-        """Each layer's key for one token. Refuses a model in which tokens meet by other means than plain attention."""
-        model, config = self.model, self.model.config.get_text_config()
-        kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        if kinds or not model._supports_attention_backend:
-            raise self._refusal("its layers are not all standard attention")
-        keys: list[torch.Tensor] = []
-
-        def record(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
-            if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias", "alibi")):
-                raise self._refusal("its attention has caps, sinks or biases")
-            if value.shape != key.shape or (keys and key.shape != keys[0].shape):
-                raise self._refusal("its keys and values differ in size")
-            if getattr(config, "sliding_window", None) and "sliding_window" not in options:
-                raise self._refusal("its layers do not state their sliding window")
-            keys.append(key)
-            return query.transpose(1, 2)
-
-        model.set_attn_implementation(_ATTENTION)
-        self._forward(record, [0], [0], [0])
-        if len(keys) != config.num_hidden_layers:
-            raise self._refusal("its layers are not all standard attention")
-        return keys
-
-    def _refusal(self, reason: str) -> ModelError:
-        return ModelError(
-            f"LocalLM cannot run {type(self.model).__name__}: {reason}. "
-            "Serve it with vLLM or llama.cpp, and reach it through dspy.LM."
-        )
-
-
-def _bounds(query: Query) -> tuple[int, int]:
-    """Where the preamble ends, and where the tokens that attend in tiles do."""
-    length = len(query.tokens)
-    prompt = min(query.prompt or length, length)
-    preamble = query.preamble if query.preamble < prompt else 0
-    if prompt - preamble <= _FEW_TOKENS:
-        return preamble, preamble
-    return preamble, prompt if prompt < length else length + len(query.branches)
-
-
-def _marked(tokens: list[int], *bounds: int) -> list[int]:
-    """Where a bound lies changes the last bits of what follows, so the cache must tell such tokens apart."""
-    marked = tokens.copy()
-    for bound in bounds:
-        if bound < len(tokens):
-            marked[bound] += _MARK
-    return marked
-
-
-def _span(claim: Claim, start: int, preamble: int, tiled: int, branches: Sequence[tuple[int, ...]]) -> Span:
-    """The prompt's tokens from `start` see what precedes them. A branch sees the prompt and its own prefixes."""
-    length = len(claim.slots)
-    visible = np.tri(length - start + len(branches), length + len(branches), start, dtype=bool)
-    columns = {branch: length + index for index, branch in enumerate(branches)}
-    for row, branch in enumerate(branches, length - start):
-        visible[row, length:] = False
-        visible[row, [columns[branch[: depth + 1]] for depth in range(len(branch))]] = True
-    positions = np.append(np.arange(length), np.array([length + len(branch) - 1 for branch in branches], int))
-    slots = np.append(claim.slots, np.array(claim.spare[: len(branches)], int))
-    return Span(slots, positions, visible, preamble, length, tiled)
+        """Work on the first queries, and return the finished ones' answers by index."""

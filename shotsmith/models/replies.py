@@ -13,7 +13,7 @@ from scipy.special import log_softmax, logsumexp
 from shotsmith.models.form import FORM_KEY, Blank, Form
 from shotsmith.models.network import Network, Query
 from shotsmith.models.sampling import Sampler
-from shotsmith.models.vocabulary import Vocabulary
+from shotsmith.models.vocabulary import Prompt, Vocabulary
 
 T = TypeVar("T")
 Steps = Generator[Query, Any, T]
@@ -27,31 +27,33 @@ class Replier:
     def __init__(self, vocabulary: Vocabulary, network: Network) -> None:
         self._vocabulary = vocabulary
         self._context_length = network.context_length
-        self._capacity = network.cache.capacity
+        self._capacity = network.capacity
         self._end_tokens = network.end_tokens | ({vocabulary.tokenizer.eos_token_id} - {None})
         self._spellings: dict[tuple[str, ...], list[tuple[int, ...]]] = {}
-        self._length = lru_cache(_PREAMBLES)(lambda text: len(vocabulary.encode(text)))
+        self._length = lru_cache(_PREAMBLES)(lambda prompt: len(vocabulary.encode_prompt(prompt)))
 
-    def reply(self, request: lm15.Request, sample: str) -> Steps[lm15.Response]:
+    def reply(self, request: lm15.Request, sample: str, chat_template: bool) -> Steps[lm15.Response]:
         config = request.config
         messages = _messages(request)
         form = (config.extensions or {}).get(FORM_KEY)
         seed = hashlib.sha256(repr((messages, config.seed, sample)).encode()).digest()
         sampler = Sampler(config.temperature, config.top_k, config.top_p, int.from_bytes(seed))
         if form:
-            prompt = "\n\n".join(message["content"] for message in messages)
+            prompt = self._vocabulary.frame("\n\n".join(message["content"] for message in messages), chat_template)
             # The last block is the query's, and it opens with a field's name.
-            head = prompt[: max(0, *(prompt.rfind(f"\n{end}") for end in form["ends"]))]
-            return (yield from _after(self._length(head), self._fill(request, prompt, form, sampler)))
+            head = prompt.text[: max(0, *(prompt.text.rfind(f"\n{end}") for end in form["ends"]))]
+            return (
+                yield from _after(self._length(prompt._replace(text=head)), self._fill(request, prompt, form, sampler))
+            )
         tokens = self._vocabulary.encode_chat(messages)
-        preamble = self._length("".join(message["content"] for message in messages[:-1]))
+        preamble = self._length(Prompt("".join(message["content"] for message in messages[:-1])))
         limit = config.max_tokens or self._context_length
         text, used, ended = yield from _after(preamble, self._write(tokens, limit, config.stop, sampler))
         return _response(request, text, len(tokens), used, ended)
 
-    def _fill(self, request: lm15.Request, prompt: str, form: Form, sampler: Sampler) -> Steps[lm15.Response]:
+    def _fill(self, request: lm15.Request, prompt: Prompt, form: Form, sampler: Sampler) -> Steps[lm15.Response]:
         """Fill each blank in turn. The next one's name is written for the model, so that the reply always parses."""
-        tokens = self._vocabulary.encode(prompt)
+        tokens = self._vocabulary.encode_prompt(prompt)
         prompt_length = len(tokens)
         self._require_room(prompt_length + 1)
         allowance = min(request.config.max_tokens or self._context_length, self._context_length - prompt_length)
@@ -60,7 +62,7 @@ class Replier:
         for index, blank in enumerate(form["blanks"]):
             if index:
                 reply += f"\n{blank['prefix']}"
-                tokens = self._vocabulary.encode(prompt + reply)
+                tokens = self._vocabulary.encode_prompt(prompt, reply)
             if blank["options"]:
                 choice, used = yield from self._choose(tokens, blank["prefix"], blank["options"], sampler)
                 choices.append(choice)
@@ -138,7 +140,7 @@ def _after(preamble: int, steps: Steps[T]) -> Steps[T]:
         query = next(steps)
         prompt = len(query.tokens)
         while True:
-            query = steps.send((yield replace(query, preamble=preamble, prompt=prompt)))
+            query = steps.send((yield replace(query, preamble=preamble, written=max(len(query.tokens) - prompt, 0))))
     except StopIteration as end:
         return end.value
 

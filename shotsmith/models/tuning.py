@@ -42,7 +42,8 @@ class Lesson(NamedTuple):
     @classmethod
     def of_text(cls, lm: LocalLM, prompt: str, completion: str) -> "Lesson":
         vocabulary = lm._checkpoint.vocabulary
-        return cls(vocabulary.encode(prompt), [*vocabulary.encode_after(prompt, completion), _end_token(lm)])
+        tokens = vocabulary.encode_prompt(vocabulary.frame(prompt, lm.chat_template))
+        return cls(tokens, [*vocabulary.encode_after(prompt, completion), _end_token(lm)])
 
     @classmethod
     def of_chat(cls, lm: LocalLM, messages: list[dict[str, str]]) -> "Lesson":

@@ -18,9 +18,13 @@ from dspy.utils.exceptions import ContextWindowExceededError
 
 from shotsmith import LocalLM, PlainAdapter
 from shotsmith.errors import ModelError
+from shotsmith.models.hardware import best_dtype
 from shotsmith.models.network import Query
 from shotsmith.models.prefix_cache import PrefixCache
 from shotsmith.models.sampling import Sampler
+from shotsmith.models.sequential import SequentialNetwork
+from shotsmith.models.tuning import Lesson
+from shotsmith.oracles.requests.endpoint import identity
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 LABELS = ("very positive", "very negative", "positive", "positive enough overall", "negative")
@@ -68,7 +72,8 @@ class Reference:
         start, scores = len(self.tokenizer.encode(prompt)), []
         for label in LABELS:
             tokens = self.tokenizer.encode(f"{prompt} {label}")
-            rows = self.model(torch.tensor([tokens]), logits_to_keep=len(tokens) - start + 1).logits[0].log_softmax(-1)
+            kept = len(tokens) - start + 1
+            rows = self.model(torch.tensor([tokens]), logits_to_keep=kept).logits[0, -kept:].log_softmax(-1)
             score = sum(row[token] for row, token in zip(rows, tokens[start:], strict=False))
             scores.append(score + (rows[-1, self.ends].logsumexp(0) if label == "positive" else 0))
         return torch.stack(scores).log_softmax(0).tolist()
@@ -95,9 +100,8 @@ def save_tiny():
 
     def save(folder, kind="llama", seed=0, **settings):
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-        config = transformers.AutoConfig.for_model(
-            kind, vocab_size=len(tokenizer), num_key_value_heads=2, initializer_range=0.3, **sizes, **settings
-        )
+        sizes |= {"vocab_size": len(tokenizer), "num_key_value_heads": 2, "initializer_range": 0.3}
+        config = transformers.AutoConfig.for_model(kind, **sizes | settings)
         config.eos_token_id = tokenizer.eos_token_id
         with torch.random.fork_rng():
             torch.manual_seed(seed)
@@ -145,12 +149,104 @@ def test_other_architectures_agree_on_a_prompt_of_several_passes(save_tiny, tmp_
     np.testing.assert_allclose(label_logprobs(lm, DEMOS * 15, REVIEWS[0]), expected, atol=2e-3)
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"), [("gemma2", {"head_dim": 8}), ("lfm2", {"layer_types": ["conv", "full_attention"]})]
-)
-def test_unusual_architectures_are_refused(save_tiny, tmp_path, kind, settings):
-    with pytest.raises(ModelError, match="cannot run"):
-        save_tiny(tmp_path, kind, **settings)("Hello")
+UNPACKED = {
+    "gemma2": {"head_dim": 8, "sliding_window": 7},
+    "gemma4_text": {"head_dim": 8, "global_head_dim": 16, "sliding_window": 7, "hidden_size_per_layer_input": 4},
+    "qwen3_5_text": {
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        **{
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
+    },
+    "gpt_oss": {"head_dim": 8, "sliding_window": 7, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 7},
+    "mamba": {},
+}
+
+
+@pytest.mark.parametrize("kind", UNPACKED)
+def test_models_that_cannot_be_packed_run_through_transformers(save_tiny, tmp_path, kind):
+    lm, reference = save_tiny(tmp_path, kind, **UNPACKED[kind]).copy(max_tokens=5), Reference(tmp_path)
+    assert isinstance(lm._checkpoint.load().network, SequentialNetwork)
+    checks = [(DEMOS, REVIEWS[0]), (DEMOS, REVIEWS[1]), ([], REVIEWS[2])]
+    scores = together(lambda check: label_logprobs(lm, *check), checks)
+    np.testing.assert_allclose(scores, [reference.label_logprobs(*check) for check in checks], atol=2e-3)
+    assert scores[::-1] == [label_logprobs(lm, *check) for check in reversed(checks)]
+
+    program = dspy.Predict("topic -> story")
+    expected = reference.generate(PlainAdapter().prompt_text(program.signature, [], {"topic": "rain"}), 5)
+    assert predict(lm, program, topic="rain").story == expected.strip()
+    texts = together(lambda rollout: lm("Hello", temperature=2.0, rollout_id=rollout)[0], [0, 1, 0])
+    assert texts[0] == texts[2] != texts[1]
+
+
+def test_a_model_without_a_cache_is_refused_when_it_loads(save_tiny, tmp_path):
+    with pytest.raises(ModelError, match="returns no cache"):
+        save_tiny(tmp_path, "openai-gpt").load()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_any_mix_of_queries_gets_the_answers_that_each_gets_alone(save_tiny, tmp_path, dtype, seed):
+    save_tiny(tmp_path, "mistral", sliding_window=90, initializer_range=0.1)
+    network, model = LocalLM(tmp_path, dtype=dtype)._checkpoint.load().network, Reference(tmp_path).model
+    rng = random.Random(seed)
+    preambles = [rng.choices(range(9), k=length) for length in (0, 20, 100)]
+    queries = []
+    for _ in range(12):
+        preamble, item, written = rng.choice(preambles), rng.choice([1, 32, 33, 80]), rng.choice([0, 1, 40])
+        tokens = preamble + rng.choices(range(2), k=item + written)
+        queries.append(Query(tokens, rng.choice([[], [(1,), (1, 2), (3,)]]), len(preamble), written))
+
+    def answers(queries):
+        network.cache.clear()
+        waiting, done = dict(enumerate(queries)), {}
+        while waiting:
+            places = list(waiting)
+            done |= {places[index]: rows for index, rows in network.step(list(waiting.values())).items()}
+            waiting = {place: query for place, query in waiting.items() if place not in done}
+        return [done[place] for place in range(len(queries))]
+
+    for query, rows in zip(queries, answers(queries), strict=True):
+        if dtype == best_dtype("cpu"):
+            np.testing.assert_array_equal(rows, answers([query])[0])
+        for branch, row in zip([(), *query.branches], rows, strict=True):
+            expected = model(torch.tensor([[*query.tokens, *branch]]), logits_to_keep=1).logits[0, 0].detach()
+            np.testing.assert_allclose(row, expected, atol=1e-3 if dtype == "float32" else 0.1)
+
+
+def test_plain_prompts_can_go_in_the_chat_template(lm):
+    chat = LocalLM(SMOL, device="cpu", chat_template=True)
+    request, _, cue = PlainAdapter().prompt_text(Mood, DEMOS, {"review": "Fine."}).rpartition("\n")
+    tokenizer = lm._checkpoint.vocabulary.tokenizer
+    turns = tokenizer.apply_chat_template([{"role": "user", "content": request}], add_generation_prompt=True)
+    expected = turns["input_ids"] + tokenizer.encode(cue)
+    assert label_logprobs(chat, DEMOS, "Fine.") != label_logprobs(lm, DEMOS, "Fine.")
+    assert chat.history[-1]["usage"]["prompt_tokens"] == len(expected)
+    assert Lesson.of_text(chat, f"{request}\n{cue}", " positive").prompt == expected
+
+    loaded = dspy.BaseLM.load_state(chat.dump_state(), allow_custom_lm_class=True)
+    copies = [chat.copy(), pickle.loads(pickle.dumps(chat)), loaded]
+    assert {identity(each) for each in copies} == {identity(chat)} != {identity(lm)}
+    with pytest.raises(ModelError, match="no chat template"):
+        LocalLM(GPT2, chat_template=True).load()
+
+
+def test_a_template_neither_thinks_nor_tells_the_date(save_tiny, tmp_path):
+    save_tiny(tmp_path)
+    template = "{{ strftime_now('%d %B %Y') }}{% if enable_thinking is not false %} think{% endif %}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    lm = LocalLM(tmp_path)
+    vocabulary = lm._checkpoint.vocabulary
+    assert vocabulary.decode(vocabulary.encode_chat([{"role": "user", "content": "Hi"}])) == "01 January 2026"
+    # Replies cached under the template's own defaults answered another prompt. Plain ones still hold.
+    assert identity(lm) != (lm.model, lm.fingerprint)
+    with dspy.context(adapter=PlainAdapter()):
+        assert identity(lm) == (lm.model, lm.fingerprint)
 
 
 def test_scores_do_not_depend_on_the_batch(lm):
@@ -162,17 +258,20 @@ def test_scores_do_not_depend_on_the_batch(lm):
 
 
 @pytest.mark.parametrize("source", [SMOL, GPT2])
-@pytest.mark.parametrize("prompt", [90, 130, None], ids=["short item", "long item", "no reply"])
+@pytest.mark.parametrize("prompt", [90, 130, 140], ids=["short item", "long item", "no reply"])
 def test_generated_tokens_do_not_depend_on_the_batch_or_the_cache(source, prompt):
+    def query(tokens):
+        return Query(tokens, preamble=70, written=max(len(tokens) - prompt, 0))
+
     lm = LocalLM(source, device="cpu")
     network, tokens = lm._checkpoint.load().network, lm._checkpoint.vocabulary.encode("One, two, three. " * 30)[:140]
     network.cache.clear()
-    (at_once,) = network.step([Query(tokens, preamble=70, prompt=prompt)]).values()
+    (at_once,) = network.step([query(tokens)]).values()
     network.cache.clear()
     network.step([Query(tokens[:100], preamble=80)])  # the same tokens, split elsewhere
-    network.step([Query(tokens[:135], preamble=70, prompt=120)])
+    network.step([Query(tokens[:135], preamble=70, written=15)])
     for end in range(130, 141):  # across a tile of keys, now alone and now beside another request
-        queries = [Query(each, preamble=70, prompt=prompt) for each in (tokens[:end], tokens[:70] + tokens[81:end])]
+        queries = [query(each) for each in (tokens[:end], tokens[:70] + tokens[81:end])]
         by_token = network.step(queries[: 1 + end % 2])[0]
     np.testing.assert_allclose(by_token, at_once, rtol=0, atol=0)
 

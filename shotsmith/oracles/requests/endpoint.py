@@ -7,7 +7,10 @@ from typing import Any
 
 import dspy
 
+from shotsmith.models.local import LocalLM
 from shotsmith.oracles.requests.redaction import address_without_keys, names_a_key
+from shotsmith.programs.adapter_wrapper import current_adapter
+from shotsmith.programs.plain_adapter import PlainAdapter
 
 _ADDRESS_SETTINGS = ("api_base", "base_url", "api_version", "custom_llm_provider")
 _TRACING = re.compile(
@@ -25,6 +28,8 @@ _CLOUD_VARIABLES = {
 
 def identity(lm: dspy.BaseLM, options: dict[str, Any] | None = None) -> tuple[str, ...]:
     """Everything outside a request that decides who answers it. Keys are left out: a new key is the same model."""
+    if isinstance(lm, LocalLM) and not isinstance(current_adapter(), PlainAdapter):
+        return lm.model, lm.fingerprint, *lm.template_settings
     if fingerprint := getattr(lm, "fingerprint", None):
         return lm.model, fingerprint
     if not isinstance(lm.engine, str):
