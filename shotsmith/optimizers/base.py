@@ -11,10 +11,10 @@ import numpy as np
 from shotsmith._dspy import Teleprompter
 from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder
 from shotsmith.optimizers import uncertainty
-from shotsmith.optimizers.arena import Arena, checks_within
 from shotsmith.optimizers.confirmation import MOST_SHARE, REUSED_ROWS, checks_with_confirmation, most_checks
+from shotsmith.optimizers.exemplar_pool import Arena, checks_within
 from shotsmith.optimizers.forecast import Plan, cost_of_checks, refuse_if_uncapped
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.problem import Job
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.run import KEPT_SETS, Run
 from shotsmith.optimizers.settings import Settings

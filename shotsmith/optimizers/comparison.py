@@ -11,7 +11,7 @@ import numpy as np
 from shotsmith.data.rows import Row, read_rows
 from shotsmith.errors import InputError
 from shotsmith.optimizers.forecast import refuse_if_uncapped
-from shotsmith.optimizers.job import check_metric_can_read
+from shotsmith.optimizers.problem import check_metric_can_read
 from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check, rehearsals
 from shotsmith.oracles.evaluator import Access, Evaluator

@@ -8,8 +8,8 @@ import dspy
 
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
-from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, assemble
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.bootstrap import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, assemble
+from shotsmith.optimizers.problem import Job
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check, cost_on_row
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Cost

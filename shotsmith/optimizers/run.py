@@ -8,9 +8,9 @@ import dspy
 import numpy as np
 
 from shotsmith.optimizers import uncertainty
-from shotsmith.optimizers.arena import RETRIEVED, Arena
-from shotsmith.optimizers.candidates import assemble
+from shotsmith.optimizers.bootstrap import assemble
 from shotsmith.optimizers.confirmation import MOST_SHARE, REUSED_ROWS, confirm
+from shotsmith.optimizers.exemplar_pool import RETRIEVED, Arena
 from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.trials import Demos
 from shotsmith.optimizers.verdict import judge

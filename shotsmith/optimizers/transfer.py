@@ -7,9 +7,9 @@ import dspy
 
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
-from shotsmith.optimizers.arena import RANDOM, Arena
-from shotsmith.optimizers.candidates import Candidate, assemble
-from shotsmith.optimizers.job import Job, chosen_predictors
+from shotsmith.optimizers.bootstrap import Candidate, assemble
+from shotsmith.optimizers.exemplar_pool import RANDOM, Arena
+from shotsmith.optimizers.problem import Job, chosen_predictors
 from shotsmith.optimizers.race.optimizer import Race, RaceRun
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.run import Run

@@ -8,8 +8,8 @@ from scipy import special, stats
 
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
-from shotsmith.optimizers.arena import NO_DEMOS, Arena
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.exemplar_pool import NO_DEMOS, Arena
+from shotsmith.optimizers.problem import Job
 from shotsmith.oracles.checks import Check, Variant
 from shotsmith.programs.structure import clone
 

@@ -11,7 +11,7 @@ from scripted import exact
 from servers.real import CONTEXT, ONE_LABEL, LlamaServer, Review, review, reviews
 
 from shotsmith import Budget, PlainAdapter, Race
-from shotsmith.optimizers.arena import Arena
+from shotsmith.optimizers.exemplar_pool import Arena
 from shotsmith.programs.probabilities import label_logprobs, logprob_settings
 
 FOLDER = Path(__file__).parents[2] / ".llama"

@@ -8,10 +8,10 @@ import numpy as np
 from shotsmith.benchmarks.baselines.halving import halving
 from shotsmith.benchmarks.baselines.mutation import mutation
 from shotsmith.optimizers import subsets
-from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.base import Optimizer
+from shotsmith.optimizers.exemplar_pool import Arena
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.problem import Job
 from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.trials import Demos
 

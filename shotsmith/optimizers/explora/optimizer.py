@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from shotsmith.models.encoder import DEFAULT_ENCODER
-from shotsmith.optimizers.arena import NO_DEMOS, Arena
 from shotsmith.optimizers.base import Optimizer
+from shotsmith.optimizers.exemplar_pool import NO_DEMOS, Arena
 from shotsmith.optimizers.explora.search import draw_candidates, explora
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.problem import Job
 from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.settings import require_whole, require_whole_or_none
 

@@ -8,12 +8,12 @@ from typing import Any, get_args
 import numpy as np
 
 from shotsmith.errors import InputError
-from shotsmith.optimizers.arena import NO_DEMOS, Arena
+from shotsmith.optimizers.exemplar_pool import NO_DEMOS, Arena
 from shotsmith.optimizers.feeder import necessity, sufficiency
 from shotsmith.optimizers.feeder.necessity import Algorithm
 from shotsmith.optimizers.feeder.sufficiency import Mined
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.problem import Job
 from shotsmith.optimizers.settings import require_whole, require_whole_or_none
 from shotsmith.optimizers.trials import Demos, Trial
 from shotsmith.oracles.requests.budget import BudgetExhaustedError

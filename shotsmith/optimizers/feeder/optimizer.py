@@ -9,16 +9,16 @@ import numpy as np
 
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
-from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.base import Optimizer
-from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE
+from shotsmith.optimizers.bootstrap import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE
+from shotsmith.optimizers.exemplar_pool import Arena
 from shotsmith.optimizers.feeder.mining import Mine, Mining
 from shotsmith.optimizers.feeder.necessity import Algorithm
 from shotsmith.optimizers.feeder.pool import Pool, row_id
 from shotsmith.optimizers.feeder.query_necessity import prune_after_retrieval
 from shotsmith.optimizers.feeder.sufficiency import Mined
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.problem import Job
 from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.subsets import central_cover

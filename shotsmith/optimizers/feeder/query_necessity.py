@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import dspy
 import numpy as np
 
-from shotsmith.optimizers.candidates import assemble
+from shotsmith.optimizers.bootstrap import assemble
 from shotsmith.optimizers.feeder.mining import Mine
 from shotsmith.optimizers.feeder.necessity import necessity
 from shotsmith.optimizers.feeder.sufficiency import stand_ins

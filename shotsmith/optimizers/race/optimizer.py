@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from shotsmith.data.rows import Row
-from shotsmith.optimizers.arena import Arena
 from shotsmith.optimizers.base import MOST_CHECKS, Optimizer
-from shotsmith.optimizers.candidates import Candidate
+from shotsmith.optimizers.bootstrap import Candidate
+from shotsmith.optimizers.exemplar_pool import Arena
 from shotsmith.optimizers.forecast import Plan, bootstrap_plan
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.problem import Job
 from shotsmith.optimizers.race.search import MOST_CHECKS_AN_ITEM, race
 from shotsmith.optimizers.run import Run
 from shotsmith.optimizers.settings import require_whole_or_none

@@ -10,8 +10,8 @@ import numpy as np
 
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
-from shotsmith.optimizers.candidates import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, Teacher, assemble
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.bootstrap import ATTEMPTS_PER_DEMO, ATTEMPTS_PER_TRACE, Candidate, Teacher, assemble
+from shotsmith.optimizers.problem import Job
 from shotsmith.optimizers.subsets import MANY_LABELS, cover_labels, grow
 from shotsmith.optimizers.trials import Demos, Scores, Trial
 from shotsmith.oracles.checks import Check, Outcome

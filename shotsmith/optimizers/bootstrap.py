@@ -11,7 +11,7 @@ import dspy
 
 from shotsmith.data.answer_types import answer_type
 from shotsmith.data.rows import Row
-from shotsmith.optimizers.job import Job
+from shotsmith.optimizers.problem import Job
 from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.programs.content import content_key, demo_tokens
