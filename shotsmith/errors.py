@@ -1,5 +1,7 @@
 """Every error that shotsmith raises. A message names the cause and the remedy."""
 
+from numbers import Integral
+
 
 class ShotsmithError(Exception):
     """The base of all our errors. `exit_code` is the status that the command ends with."""
@@ -27,3 +29,13 @@ class StorageError(ShotsmithError):
 
 class BudgetError(ShotsmithError):
     """A `with Budget(...)` block met its cap."""
+
+
+def require_whole(least: int, **settings: object) -> None:
+    for name, value in settings.items():
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise InputError(f"{name} is {value!r}. Give a whole number of {least} or more.")
+
+
+def require_whole_or_none(least: int, **settings: object) -> None:
+    require_whole(least, **{name: value for name, value in settings.items() if value is not None})

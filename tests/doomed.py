@@ -14,7 +14,7 @@ from shotsmith import ExemplarSet, ShotsmithError
 
 # Forks of one clean process, which imports DSPy once.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["dspy", "shotsmith.optimizers.race.optimizer", "shotsmith.optimizers.comparison"])
+_PROCESSES.set_forkserver_preload(["dspy", "shotsmith.optimizers.race.optimizer", "shotsmith.oracles.compare"])
 _NOBODY = 65534
 
 

@@ -17,10 +17,10 @@ from shotsmith.benchmarks.results import BenchmarkSettings, Results, SeedResult
 from shotsmith.benchmarks.splits import Splits
 from shotsmith.benchmarks.tasks import Task
 from shotsmith.errors import InputError
-from shotsmith.optimizers.comparison import estimate_comparison, run_comparison
-from shotsmith.optimizers.forecast import require_a_cap
+from shotsmith.oracles.compare import estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
+from shotsmith.oracles.refusals import require_a_cap
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.spending import Spending

@@ -29,7 +29,7 @@ def command(
     from shotsmith.cli.spec import TaskSpec, model_named_by
     from shotsmith.cli.splits import UsedRows
     from shotsmith.cli.task import load_task
-    from shotsmith.optimizers.comparison import estimate_comparison, run_comparison
+    from shotsmith.oracles.compare import estimate_comparison, run_comparison
     from shotsmith.programs.exemplars import ExemplarSet
     from shotsmith.programs.self_consistency import SelfConsistency
     from shotsmith.storage import write_document

@@ -13,8 +13,8 @@ from shotsmith.cli.outputs import OutFolder, require_checks, save_program
 from shotsmith.cli.spec import TaskSpec
 from shotsmith.cli.splits import Split
 from shotsmith.cli.task import FileTask
-from shotsmith.optimizers.comparison import Comparison, estimate_comparison, run_comparison
-from shotsmith.optimizers.exemplar_pool import checks_within
+from shotsmith.optimizers.allowance import checks_within
+from shotsmith.oracles.compare import Comparison, estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget, Cost

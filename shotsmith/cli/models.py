@@ -16,10 +16,10 @@ from shotsmith._dspy import resolve
 from shotsmith.cli.options import ModelOptions
 from shotsmith.errors import InputError
 from shotsmith.models.local import PREFIX, LocalLM
-from shotsmith.optimizers.forecast import require_a_cap
 from shotsmith.oracles.estimate import Estimate, rehearsals
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import logging_only
+from shotsmith.oracles.refusals import require_a_cap
 from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget
 from shotsmith.oracles.requests.redaction import without_secrets
 from shotsmith.programs.plain_adapter import PlainAdapter

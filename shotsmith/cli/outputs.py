@@ -109,7 +109,7 @@ def origin_with(origin: dict[str, Any], spec: TaskSpec, *, checked: bool) -> dic
 def save_program(compiled: dspy.Module, spec: TaskSpec, folder: Path, *, checked: bool) -> None:
     exemplars = ExemplarSet.from_program(compiled)
     origin = origin_with(exemplars.origin, spec, checked=checked)
-    exemplars.model_copy(update={"origin": origin}).save(folder / EXEMPLARS_FILE)
+    exemplars.replace(origin=origin).save(folder / EXEMPLARS_FILE)
     portable = clone(compiled)
     portable.set_lm(None)  # an LM's settings can hold a key
     portable.save(folder / PROGRAM_FILE)

@@ -46,21 +46,18 @@ def command(
     output.say("\n".join([*task.description, *split.notes]))
     output.say(f"Target: {options.model}. Training on {len(split.train):,} rows; {len(split.test):,} are held out.\n")
     with connected(options) as access:
-        copied = source.model_copy(update={"adapter": None}).apply(task.program, cache_dir=options.cache_dir)
+        copied = source.replace(adapter=None).apply(task.program, cache_dir=options.cache_dir)
         k = max(1, *(len(predictor.demos) for predictor in copied.predictors()))
         test = HeldOutTest(task, split, access, contenders=2, k=k, seed=seed)
         checks = checks or min(DEFAULT_CHECKS, test.checks_left or DEFAULT_CHECKS)
-        verifier = Transfer(
-            task.metric, source.renamed_for(task.program), checks=checks, seed=seed, **access.as_keywords()
-        )
-        blank = verifier.blank(task.program)
-        estimate = (verifier.estimate(blank, split.train) + test.estimate()).within(access.budget)
+        verifier = Transfer.of(task.metric, source, task.program, checks=checks, seed=seed, **access.as_keywords())
+        estimate = (verifier.estimate(task.program, split.train) + test.estimate()).within(access.budget)
         if options.dry_run:
             output.estimate(estimate)
             return
         budget = shared_budget(access, estimate)
         folder.require_writable()
-        moved = verifier.compile(blank, split.train)
+        moved = verifier.compile(task.program, split.train)
         assert verifier.report
         score_and_save(test, {"copied": copied, "verified": moved}, verifier.report, task.spec, folder, budget)
 
@@ -74,7 +71,7 @@ def _copy(source: "ExemplarSet", options: ModelOptions, folder: "OutFolder") -> 
 
     output = folder.output
     with connected(options) as access:
-        copy = transfer(source.model_copy(update={"origin": source.origin | {"checked": False}}), to=access.lm)
+        copy = transfer(source.replace(origin=source.origin | {"checked": False}), to=access.lm)
     if options.dry_run:
         output.estimate(Estimate(Cost(), Cost()))
         return

@@ -40,6 +40,9 @@ class Labels:
                     return cls(name, dict(sorted((normalised(text), text) for text in set(texts))))
         return cls()
 
+    def __len__(self) -> int:
+        return len(self.spellings)
+
     def id_of(self, values: Any) -> int:
         """The id of the label in a row, a demo or a prediction, or -1."""
         if not isinstance(values, dspy.Example | dict) or self.field not in values:

@@ -1,40 +1,54 @@
 """What every optimizer shares: its settings, and the steps from the user's rows to an estimate or a program."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 import dspy
 import numpy as np
 
 from shotsmith._dspy import Teleprompter
+from shotsmith.data.rows import Row, distinct, read_rows
+from shotsmith.data.splits import disjoint, split
+from shotsmith.errors import InputError, require_whole, require_whole_or_none
 from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder
-from shotsmith.optimizers import uncertainty
-from shotsmith.optimizers.confirmation import MOST_SHARE, REUSED_ROWS, checks_with_confirmation, most_checks
-from shotsmith.optimizers.exemplar_pool import Arena, checks_within
-from shotsmith.optimizers.forecast import Plan, cost_of_checks, refuse_if_uncapped
-from shotsmith.optimizers.problem import Job
+from shotsmith.optimizers import confirmation, uncertainty
+from shotsmith.optimizers.allowance import Allowance, checks_within
+from shotsmith.optimizers.forecast import Workload, cost_of_checks
+from shotsmith.optimizers.problem import Problem, chosen_predictors
 from shotsmith.optimizers.report import Report, attach
-from shotsmith.optimizers.run import KEPT_SETS, Run
-from shotsmith.optimizers.settings import Settings
+from shotsmith.optimizers.scorer import Scorer
+from shotsmith.optimizers.verdict import Verdict
 from shotsmith.oracles.estimate import Estimate, rehearsals
 from shotsmith.oracles.evaluator import Access, Evaluator
+from shotsmith.oracles.metric import Metric
+from shotsmith.oracles.refusals import check_metric_can_read, refuse_if_uncapped
 from shotsmith.oracles.requests.budget import Budget, Cost
-from shotsmith.programs.retrieval import Method
+from shotsmith.programs.adapter_wrapper import current_adapter
+from shotsmith.programs.exemplars import ExemplarSet
+from shotsmith.programs.plan import Plan
+from shotsmith.programs.retrieval import METHODS, Method
+from shotsmith.programs.structure import clone, unlisted_predictors
 from shotsmith.storage import PathLike
 
 MOST_CHECKS = 20_000  # past this, 1,000 validation rows have no more to tell
 
 
+@dataclass(eq=False, repr=False)
 class Optimizer(Teleprompter):
-    """The base of `Race`, `Explora` and `Feeder`. A subclass gives `_plan` and `_start`.
+    """The base of every optimizer. A subclass gives `workload` and `search`.
 
     Args:
         metric: `metric(example, prediction)`, sync or async, giving a bool, a number or `Prediction(score=...)`.
         k: How many demos each predictor gets.
         lm: The model for every predictor. By default, whichever each would use.
         budget: Caps on the run. With none, a job that needs more than 10,000 calls is refused.
+        checks: How many checks to plan for, the confirmation included. The budget may still cut the run short.
         cache_dir: Where replies are kept. By default $SHOTSMITH_CACHE_DIR, else ~/.cache/shotsmith.
         num_threads: The most requests in flight. It never changes the result.
         seed: Decides the split and the search.
@@ -47,171 +61,196 @@ class Optimizer(Teleprompter):
         progress: Whether to show a progress bar.
     """
 
-    default_k: int = 5
-    validation_size: int = 20
-    """The most rows that candidates are checked on."""
+    metric: Callable[..., Any]
+    _: KW_ONLY
+    k: int | None = 5
+    lm: dspy.BaseLM | None = None
+    budget: Budget | None = None
     checks: int | None = None
-    """The checks that the whole run plans for, where the user set them."""
-    default_checks: float = math.inf
-    """The same with no budget. A search that has such a figure plans for what a budget affords instead."""
-    confirms = True
+    cache_dir: PathLike | None = None
+    num_threads: int = 32
+    seed: int = 0
+    max_demo_tokens: int | None = None
+    embedder: Embedder | None = None
+    predictors: Sequence[str] | None = None
+    metric_threshold: float | None = None
+    retriever: Method | None = None
+    patience: float = 60.0
+    progress: bool = True
 
-    def __init__(
-        self,
-        metric: Callable[..., Any],
-        *,
-        k: int | None = 5,
-        lm: dspy.BaseLM | None = None,
-        budget: Budget | None = None,
-        cache_dir: PathLike | None = None,
-        num_threads: int = 32,
-        seed: int = 0,
-        max_demo_tokens: int | None = None,
-        embedder: Embedder | None = None,
-        predictors: Sequence[str] | None = None,
-        metric_threshold: float | None = None,
-        retriever: Method | None = None,
-        patience: float = 60.0,
-        progress: bool = True,
-    ) -> None:
-        super().__init__()
-        self.metric = metric
-        self.access = Access(lm, budget, cache_dir, num_threads, patience, progress)
-        self.settings = Settings(
-            metric,
-            self.access,
-            k=k,
-            seed=seed,
-            max_demo_tokens=max_demo_tokens,
-            embedder=DEFAULT_ENCODER if embedder is None else embedder,
-            predictors=predictors,
-            metric_threshold=0.5 if metric_threshold is None else metric_threshold,
-            retriever=retriever,
-        )
+    default_checks: ClassVar[float] = math.inf
+    """What a run plans for with no `checks` and no budget. A search that has such a figure follows a budget."""
+    confirms: ClassVar[bool] = True
+    validation_size = 0
+    """The most rows that the search checks its candidates on."""
+
+    def __post_init__(self) -> None:
         self.report: Report | None = None
+        self.embedder = DEFAULT_ENCODER if self.embedder is None else self.embedder
+        self.metric_threshold = 0.5 if self.metric_threshold is None else self.metric_threshold
+        self.access, Metric(self.metric)
+        require_whole_or_none(1, k=self.k, checks=self.checks, max_demo_tokens=self.max_demo_tokens)
+        require_whole(0, seed=self.seed)
+        if not (isinstance(self.metric_threshold, numbers.Real) and math.isfinite(self.metric_threshold)):
+            raise InputError(f"metric_threshold is {self.metric_threshold!r}. Give the least score that is a pass.")
+        if self.retriever not in (None, *METHODS):
+            raise InputError(f"retriever is {self.retriever!r}. Choose one of {', '.join(METHODS)}.")
+        if not (isinstance(self.embedder, str) or callable(self.embedder)):
+            raise InputError(
+                f"embedder is {self.embedder!r}. Give a sentence-transformers name, or a function from a list of "
+                "texts to their vectors."
+            )
 
-    @property
-    def k(self) -> int:
-        """How many demos a set has, or usually has where the size is searched."""
-        return int(self.settings.k or self.default_k)
+    def workload(self, problem: Problem) -> Workload:
+        """The checks that the search expects to take."""
+        raise NotImplementedError
+
+    def search(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
+        """Yield plans, best first, as the ranking changes. There must be one ranking, however soon the budget ends."""
+        raise NotImplementedError
 
     def compile(
         self, student: dspy.Module, trainset: Any = None, *, valset: Any = None, teacher: dspy.Module | None = None
     ) -> dspy.Module:
-        """A copy of `student` with the best demos found, and a `report`."""
-        job = self._job(student, trainset, valset, teacher)
-        with self._open(job, self._whole_plan(job)) as evaluator:
-            run = self._start(Arena(job, evaluator))
-            affordable = self._affordable(job, evaluator.room)
-            run.follows_budget = self._follows_budget and affordable < math.inf
-            run.limit, run.reserve = MOST_CHECKS if run.follows_budget else self._limit(job), self._reserve(job)
-            whole = min(affordable, max(self._limit(job), 1), self._search_plan(job).expected + run.reserve)
-            run.share = min(MOST_SHARE, max(0, run.reserve - 0.5) / max(1, whole))
-            run.execute()
-        report = self.report = self._new_report(job)
-        run.conclude(report)
-        return attach(report, run.program(self._origin(report, evaluator)))
+        """A copy of `student` with the best plan found, and a `report`."""
+        problem = self._read(student, trainset, valset, teacher)
+        workload, allowance = self._split(problem)
+        with self._open(problem, workload) as evaluator:
+            evaluate = Scorer(problem, evaluator, allowance)
+            with evaluator.keeping_back(allowance.share):
+                for latest in self.search(problem, evaluate, np.random.default_rng(self.seed)):
+                    ranking = latest
+            verdict = Verdict(problem, evaluate, ranking[0])
+            if self.confirms:
+                verdict.confirm(allowance.for_confirmation(evaluate.checks, evaluate.affordable()))
+        report = self._report(problem, evaluator)
+        plan = verdict.conclude(report) if self.confirms else ranking[0]
+        report.describe(plan, evaluate.scores(plan, problem.validation + problem.set_aside), problem.labels)
+        exemplars = ExemplarSet(
+            **dict(plan),
+            adapter=type(current_adapter()).__name__,
+            origin=self._origin(report, evaluator),
+            runners_up=[other.demos for other in ranking if other.demos != plan.demos],
+        )
+        compiled = exemplars.apply_unchecked(problem.student, self.cache_dir)
+        if problem.finish and plan is ranking[0]:
+            problem.finish(compiled)
+        return attach(report, compiled)
 
     @rehearsals()
     def estimate(
         self, student: dspy.Module, trainset: Any = None, *, valset: Any = None, teacher: dspy.Module | None = None
     ) -> Estimate:
         """What `compile` would cost with an empty cache. It sends nothing, and runs the program on made-up replies."""
-        job = self._job(student, trainset, valset, teacher)
-        return self._cost(job, self._whole_plan(job)).within(self.access.budget)
-
-    def _start(self, arena: Arena) -> Run:
-        """This optimizer's run. It makes no check yet."""
-        raise NotImplementedError
-
-    def _plan(self, job: Job) -> Plan:
-        """The checks that the search takes."""
-        raise NotImplementedError
+        problem = self._read(student, trainset, valset, teacher)
+        workload, _ = self._split(problem)
+        return self._cost(problem, workload).within(self.budget)
 
     @property
-    def _follows_budget(self) -> bool:
-        return self.default_checks < math.inf and not self.checks and self.access.is_capped
+    def access(self) -> Access:
+        return Access(self.lm, self.budget, self.cache_dir, self.num_threads, self.patience, self.progress)
 
-    def _affordable(self, job: Job, limits: dict[str, float]) -> float:
-        each = self._cost(job, Plan(1, 1)).expected
-        return checks_within(limits, Cost(), {name: getattr(each, name) for name in Cost.__slots__})
+    @property
+    def _fewest_demos(self) -> int:
+        """The fewest training rows that will do."""
+        return self.k or 1
 
-    def _limit(self, job: Job) -> float:
-        """The checks that the whole run plans for."""
-        affordable = self._affordable(job, self.access.budget_in_force().left()) if self._follows_budget else math.inf
-        return self.checks or (min(affordable, MOST_CHECKS) if affordable < math.inf else self.default_checks)
+    def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
+        """The problem, with its rows checked against the program and not yet split."""
+        for program in (student, *([] if teacher is None else [teacher])):
+            self.access.models_of(program)
+        student = clone(student)
+        chosen = chosen_predictors(student, self.predictors)
+        notes = unlisted_predictors(student) if self.predictors is None else []
 
-    def _reserve(self, job: Job) -> int:
-        rows = len(job.set_aside) or min(REUSED_ROWS, len(job.items))
-        wanted = most_checks(rows, self._baseline_count(job)) if self.confirms else 0
-        return int(min(wanted, self._limit(job) * MOST_SHARE))
+        def rows_of(data: Any, title: str) -> list[Row]:
+            rows = distinct(read_rows(data, title, student, notes), student, notes)
+            check_metric_can_read(rows, student, self.metric, self.access)
+            return rows
 
-    def _baseline_count(self, job: Job) -> int:
-        return 1 + job.has_demos + bool(self.settings.retriever)
-
-    def _search_plan(self, job: Job) -> Plan:
-        ranking = self._retrieval_checks(job)
-        return Plan(*(checks + ranking for checks in self._plan(job)))
-
-    def _whole_plan(self, job: Job) -> Plan:
-        expected, most = (checks + self._reserve(job) for checks in self._search_plan(job))
-        return Plan(int(min(expected, self._limit(job))), most)
-
-    def _retrieval_checks(self, job: Job) -> int:
-        """For ranking the pool."""
-        return uncertainty.most_checks(self.settings.retriever, self._retrieval_rows(job))
-
-    def _retrieval_rows(self, job: Job) -> int:
-        return min(len(job.pool), KEPT_SETS * self._demo_counts(job)[1])
-
-    def _demo_counts(self, job: Job) -> tuple[int, int]:
-        """How many demos a check usually has, and the most."""
-        return self.k, self.k
-
-    def _job(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Job:
-        job = Job.of(student, self.settings, teacher)
-        train = job.read(trainset, "trainset")
-        validation = None if valset is None else job.read(valset, "valset")
-        notes = list(job.notes)
-        self._split(job, train, validation, 0)
-        if self.confirms:
-            job.notes[:] = notes
-            self._split(
-                job, train, validation, min(self._limit(job), checks_with_confirmation(self._plan(job).expected))
+        train = rows_of(trainset, "trainset")
+        given = None if valset is None else rows_of(valset, "valset")
+        assert self.embedder is not None and self.metric_threshold is not None
+        problem = Problem(
+            student=student,
+            signatures={name: predictor.signature for name, predictor in chosen.items()},
+            teacher=teacher,
+            train=train,
+            validation=given or [],
+            k=int(self.k or type(self).k or 1),
+            max_length=self.max_demo_tokens or math.inf,
+            threshold=self.metric_threshold,
+            retriever=self.retriever,
+            embedder=self.embedder,
+            cache_dir=self.cache_dir,
+            seed=self.seed,
+            notes=notes,
+        )
+        if self.retriever in uncertainty.METHODS and not problem.labels:
+            raise InputError(
+                f"retriever={self.retriever!r} needs a closed set of labels, and these answers are free text. "
+                "Use 'similar' or 'diverse'."
             )
-        uncertainty.require_labels(job)
-        return job
+        return problem
 
-    def _split(self, job: Job, train: list[Any], validation: list[Any] | None, checks: float) -> None:
-        job.split(train, validation, k=self.k, most_items=self.validation_size, checks=checks)
+    def _split(self, problem: Problem) -> tuple[Workload, Allowance]:
+        """Set the confirmation's rows and checks aside. Returns the whole run's workload, and how it is shared."""
+        k = self._fewest_demos
+        train, valset = disjoint(problem.train, problem.validation or None, k, problem.notes)
+        size, problem.valset_given = self.validation_size or (None if self.confirms else 0), bool(valset)
 
-    def _cost(self, job: Job, plan: Plan) -> Estimate:
-        return cost_of_checks(job, *self._demo_counts(job)).times(*plan)
+        def divide(checks: float) -> Workload:
+            spare = functools.partial(confirmation.rows_to_set_aside, k=k, checks=checks)
+            rows = split(train, valset, k=k, size=size, spare=spare, seed=self.seed)
+            problem.train, problem.validation, problem.set_aside = rows
+            return self.workload(problem)
 
-    def _open(self, job: Job, plan: Plan) -> AbstractContextManager[Evaluator]:
-        refuse_if_uncapped(self.access, [job.student], plan.expected, lambda: self._cost(job, plan))
-        return Evaluator.open(self.metric, self.access, type(self).__name__, plan.expected)
+        search, affordable = divide(0), math.inf
+        if self.access.is_capped and self.confirms:
+            each = self._cost(problem, search._replace(expected=1)).expected
+            affordable = checks_within(self.access.budgets.left(), Cost(), dataclasses.asdict(each))
+        follows = not self.checks and max(self.default_checks, affordable) < math.inf
+        limit = self.checks or (MOST_CHECKS if follows else self.default_checks)
+        planned = min(limit, affordable) if follows else limit
+        if not self.confirms:
+            return search, Allowance(limit)
 
-    def _new_report(self, job: Job) -> Report:
-        models = dict.fromkeys(lm.model for lm in self.access.models_of(job.student))
-        return Report(optimizer=type(self).__name__, model=", ".join(models), notes=job.notes)
+        search = divide(min(planned, confirmation.checks_with_confirmation(search.expected)))
+        rows = len(problem.set_aside) or min(confirmation.REUSED_ROWS, len(problem.validation))
+        wanted = confirmation.most_checks(rows, len(problem.baselines) + bool(self.retriever))
+        reserve = int(min(wanted, planned * confirmation.MOST_SHARE))
+        whole = search._replace(expected=int(min(search.expected + reserve, planned)), most=search.most + reserve)
+        # Half a check less, so that rounding cannot take a call from the search.
+        share = min(confirmation.MOST_SHARE, max(0, reserve - 0.5) / max(1, min(whole.expected, affordable)))
+        return whole, Allowance(limit, follows, reserve, share)
+
+    def _cost(self, problem: Problem, workload: Workload) -> Estimate:
+        return cost_of_checks(problem, workload, self.metric, self.access).times(workload.expected, workload.most)
+
+    def _open(self, problem: Problem, workload: Workload) -> AbstractContextManager[Evaluator]:
+        refuse_if_uncapped(self.access, [problem.student], workload.expected, lambda: self._cost(problem, workload))
+        return Evaluator.open(self.metric, self.access, type(self).__name__, workload.expected)
+
+    def _report(self, problem: Problem, evaluator: Evaluator) -> Report:
+        models = ", ".join(dict.fromkeys(lm.model for lm in self.access.models_of(problem.student)))
+        found: dict[str, Any] = {"notes": problem.notes, "details": problem.details, "stop_reason": problem.stop_reason}
+        self.report = Report(optimizer=type(self).__name__, model=models, **found)
+        self.report.account_for(evaluator)
+        return self.report
 
     def _origin(self, report: Report, evaluator: Evaluator) -> dict[str, Any]:
         """What a saved result says of where it came from. Its cost is that of all its requests, cached or not."""
         cost = evaluator.asked
+        own = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
         settings = {
             name: value.item() if isinstance(value, np.generic) else value
-            for name, value in (vars(self.settings) | vars(self)).items()
-            if name != "report" and isinstance(value, str | int | float | np.generic | None)
+            for name, value in own.items()
+            if name not in vars(self.access) and isinstance(value, str | int | float | np.generic | None)
         }
         return {
             "optimizer": report.optimizer,
             "model": report.model,
             "settings": settings,
             "selection_score": report.score,
-            "cost": {
-                "calls": cost.calls,
-                "tokens": cost.tokens,
-                "usd": cost.usd if evaluator.knows_prices else None,
-            },
+            "cost": {"calls": cost.calls, "tokens": cost.tokens, "usd": cost.usd if evaluator.knows_prices else None},
         }

@@ -1,8 +1,8 @@
-"""Candidate demos: rows as they stand, or the traces of a teacher's correct runs on them."""
+"""Exemplars: rows as they stand, or the traces of a teacher's correct runs on them."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,9 @@ import dspy
 
 from shotsmith.data.answer_types import answer_type
 from shotsmith.data.rows import Row
-from shotsmith.optimizers.problem import Job
-from shotsmith.oracles.checks import Check, Outcome
-from shotsmith.oracles.evaluator import Evaluator
+from shotsmith.optimizers.problem import Problem
+from shotsmith.optimizers.scorer import Scorer
+from shotsmith.oracles.checks import Outcome
 from shotsmith.programs.content import content_key, demo_tokens
 from shotsmith.programs.demos import restored
 from shotsmith.programs.labels import allows_none
@@ -26,7 +26,7 @@ ATTEMPTS_PER_DEMO = 9
 
 
 @dataclass
-class Candidate:
+class Exemplar:
     """One demo for each predictor, all from the same row."""
 
     demos: dict[str, dict[str, Any]]
@@ -35,15 +35,15 @@ class Candidate:
     """False while some predictor's demo lacks a field."""
 
     @classmethod
-    def from_row(cls, row: Row, job: Job) -> "Candidate":
+    def of(cls, row: Row, signatures: dict[str, type[dspy.Signature]]) -> "Exemplar":
         demos, complete = {}, True
-        for name, signature in job.signatures.items():
+        for name, signature in signatures.items():
             demo = _demo(_showable(row.example, signature), signature)
             needed = [key for key, field in signature.fields.items() if field.is_required() and key not in row.inputs]
             complete &= all(key in demo for key in needed)
             if demo.keys() & signature.input_fields and demo.keys() & signature.output_fields:
                 demos[name] = demo
-        return cls(demos, row, complete and len(demos) == len(job.signatures))
+        return cls(demos, row, complete and len(demos) == len(signatures))
 
     @cached_property
     def tokens(self) -> int:
@@ -55,18 +55,11 @@ class Candidate:
         return self.row.example if self.row else {k: v for demo in self.demos.values() for k, v in demo.items()}
 
 
-def assemble(candidates: Iterable[Candidate], job: Job) -> dict[str, list[dict[str, Any]]]:
-    """Each predictor's demos, in order."""
-    chosen = list(candidates)
-    return {name: [each.demos[name] for each in chosen if name in each.demos] for name in job.signatures}
-
-
 class Teacher:
-    """Completes candidates from correct runs, through the evaluator. It tries each row once."""
+    """Completes exemplars from correct runs. It tries each row once."""
 
-    def __init__(self, job: Job, evaluator: Evaluator) -> None:
-        self._job, self._oracle = job, evaluator
-        self._variant = evaluator.admit(job.teacher or job.student, own_models=job.teacher is not None)
+    def __init__(self, problem: Problem, evaluate: Scorer) -> None:
+        self._problem, self._evaluate = problem, evaluate
         self._tried: set[str] = set()
         self._succeeded = 0
 
@@ -74,44 +67,38 @@ class Teacher:
     def attempts(self) -> int:
         return len(self._tried)
 
-    @property
-    def details(self) -> dict[str, Any]:
-        """For the report."""
-        return {"bootstrapped": {"right": self._succeeded, "of": self.attempts}} if self._tried else {}
+    def complete(self, exemplars: Sequence[Exemplar]) -> None:
+        waiting = list({row.key: (each, row) for each, row in self._untried(exemplars)}.values())
+        self._evaluate.trace([row for _, row in waiting], lambda index, run: self._learn(*waiting[index], run))
 
-    def complete(self, candidates: Sequence[Candidate]) -> None:
-        pending = {
-            c.row.key: (c, c.row) for c in candidates if c.row and not c.complete and c.row.key not in self._tried
-        }
-        waiting = list(pending.values())
-        checks = [Check(self._variant, row) for _, row in waiting]
-        self._oracle.run(checks, lambda index, outcome: self._learn(*waiting[index], outcome), traced=True)
-
-    def gather(self, candidates: Sequence[Candidate], wanted: int, attempts: float) -> None:
-        """Complete candidates, from the first on, until `wanted` are complete or `attempts` have been made in all."""
-        pending = [c for c in candidates if c.row and not c.complete and c.row.key not in self._tried]
-        del pending[max(0, int(attempts) - self.attempts) :]
-        while pending and (lacking := wanted - sum(candidate.complete for candidate in candidates)) > 0:
+    def gather(self, exemplars: Sequence[Exemplar], wanted: int, attempts: float) -> None:
+        """Complete exemplars, from the first on, until `wanted` are complete or `attempts` have been made in all."""
+        pending = [each for each, _ in self._untried(exemplars)][: max(0, int(attempts) - self.attempts)]
+        while pending and (lacking := wanted - sum(each.complete for each in exemplars)) > 0:
             size = math.ceil(lacking * (self.attempts + 1) / (self._succeeded + 1))
             self.complete(pending[:size])
             pending = pending[size:]
 
-    def _learn(self, candidate: Candidate, row: Row, outcome: Outcome) -> None:
+    def _untried(self, exemplars: Sequence[Exemplar]) -> list[tuple[Exemplar, Row]]:
+        return [(e, e.row) for e in exemplars if e.row and not e.complete and e.row.key not in self._tried]
+
+    def _learn(self, exemplar: Exemplar, row: Row, outcome: Outcome) -> None:
+        problem = self._problem
         self._tried.add(row.key)
-        if not self._job.passes(outcome):
-            return
-        calls: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        for taught_by, (_, inputs, outputs) in outcome.steps:
-            calls[self._job.pupils.get(taught_by, taught_by)].append({**inputs, **outputs})
-        for name, signature in self._job.signatures.items():
-            if calls[name] and not candidate.demos.get(name, {}).keys() >= signature.fields.keys():
-                *earlier, last = _sound(calls[name], signature, outcome.prediction)
-                # Rows take turns, so that the candidates show every step. Most show an agent using a tool.
-                turns = [*earlier, *earlier, last]
-                candidate.demos[name] = _demo(turns[self._succeeded % len(turns)], signature)
-        candidate.complete = True
-        vars(candidate).pop("tokens", None)
-        self._succeeded += 1
+        if outcome.score_or_nan >= problem.threshold:
+            calls: dict[str, list[dict[str, Any]]] = defaultdict(list)
+            for taught_by, (_, inputs, outputs) in outcome.steps:
+                calls[problem.teacher_names.get(taught_by, taught_by)].append({**inputs, **outputs})
+            for name, signature in problem.signatures.items():
+                if calls[name] and not exemplar.demos.get(name, {}).keys() >= signature.fields.keys():
+                    *earlier, last = _sound(calls[name], signature, outcome.prediction)
+                    # Rows take turns, so that the exemplars show every step. Most show an agent using a tool.
+                    turns = [*earlier, *earlier, last]
+                    exemplar.demos[name] = _demo(turns[self._succeeded % len(turns)], signature)
+            exemplar.complete = True
+            vars(exemplar).pop("tokens", None)
+            self._succeeded += 1
+        problem.details["bootstrapped"] = {"right": self._succeeded, "of": self.attempts}
 
 
 def _demo(values: Any, signature: type[dspy.Signature]) -> dict[str, Any]:

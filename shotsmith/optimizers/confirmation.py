@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 Candidate = TypeVar("Candidate")
+Item = TypeVar("Item")
 
 FEWEST_ROWS, MOST_ROWS = 15, 100
 """With fewer, only a landslide would show. With the most, a gain of 20 points shows at least four times in five."""
@@ -45,10 +46,10 @@ def most_checks(rows: int, baselines: int) -> int:
 
 
 def confirm(
-    score: Callable[[Sequence[Candidate], Sequence[int]], np.ndarray],
+    score: Callable[[Sequence[Candidate], Sequence[Item]], np.ndarray],
     winner: Candidate,
     baselines: Sequence[Candidate],
-    rows: Sequence[int],
+    rows: Sequence[Item],
     checks: float,
 ) -> None:
     """Check the winner beside the first baseline until the answer is clear, or the rows or the checks run out.

@@ -1,12 +1,16 @@
 """What a run found and what it cost."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import dspy
 
+from shotsmith.data.labels import Labels
 from shotsmith.data.rows import listed
 from shotsmith.oracles.spending import Spending
+from shotsmith.programs.plan import Plan
 
 _DETAILS = {
     "pool": "Pool: {kept:,} of {of:,} rows kept.",
@@ -37,6 +41,15 @@ class Report(Spending):
     labels_left_out: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     """Figures particular to the optimizer."""
+
+    def describe(self, plan: Plan, scores: Mapping[str, float], labels: Labels) -> None:
+        """Note what is returned."""
+        self.demos, self.items = plan.size, len(scores)
+        self.score = round(fmean(scores.values()), 8) if scores else None
+        if covered := {labels.id_of(demo) for demos in plan.demos.values() for demo in demos} - {-1}:
+            self.labels_left_out = [
+                text for index, text in enumerate(labels.spellings.values()) if index not in covered
+            ]
 
     def __str__(self) -> str:
         mined_only = "pool" in self.details and not (self.verdict or self.baselines)

@@ -16,7 +16,7 @@ class Scores(NamedTuple):
     """One entry for each trial of a batch, in order."""
 
     scores: np.ndarray
-    """The metric's value: 0 or 1, or graded on any scale. An unanswerable trial scores 0."""
+    """The metric's value: 0 or 1, or graded on any scale. An unanswerable trial scores below every answer."""
 
     margins: np.ndarray
     """The gold label's log-probability less the best other label's. NaN where the model gives none."""

@@ -1,59 +1,74 @@
-"""What the confirmation showed, and which result is therefore returned."""
+"""The winner beside its baselines: which of them is returned, and what may be claimed of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shotsmith.optimizers.confirmation import is_gain
+from shotsmith.data.rows import Row
+from shotsmith.optimizers.confirmation import REUSED_ROWS, confirm, is_gain
+from shotsmith.optimizers.problem import NO_DEMOS, Problem
 from shotsmith.optimizers.report import Report
+from shotsmith.optimizers.scorer import Scorer
 from shotsmith.oracles.spending import logger
+from shotsmith.programs.plan import Plan
 
-NO_DEMOS, CURRENT = "no demos", "the current demos"
+STATIC = "the static demos"
 _ROUNDING = 1e-12
+_SECOND_CHANCE = 4  # no demos must win as if chosen among this many, so that they add little to the false gains
 
-Scores = Mapping[int, float]
 
+class Verdict:
+    def __init__(self, problem: Problem, evaluate: Scorer, winner: Plan) -> None:
+        self._problem, self._evaluate, self._winner = problem, evaluate, winner
+        self._baselines = problem.baselines | ({STATIC: winner.static()} if winner != winner.static() else {})
+        self._rows, self._chosen_among = problem.set_aside, 1
+        if not problem.set_aside:
+            seen = evaluate.scores(winner, problem.validation)
+            self._rows = sorted(problem.validation, key=lambda row: row.key not in seen)[:REUSED_ROWS]
+            self._chosen_among = max(1, evaluate.plans_tried_on(problem.validation))
 
-def judge(report: Report, winner: Scores, baselines: Mapping[str, Scores], chosen_among: int | None) -> str | None:
-    """Fill in the report from scores by row. Returns the baseline to hand back in the winner's place, if any.
+    def confirm(self, checks: float) -> None:
+        def score(plans: Sequence[Plan], rows: Sequence[Row]) -> np.ndarray:
+            return self._evaluate([(plan, row) for plan in plans for row in rows]).scores.reshape(len(plans), -1)
 
-    The first baseline is what the user had. `chosen_among` is None if the rows were set aside, and otherwise the number
-    of candidates that they chose the winner from.
-    """
-    leads = {name: _leads(winner, scores) for name, scores in baselines.items()}
-    for name, scores in baselines.items():
-        if len(leads[name]):
-            report.baselines[name] = float(np.mean([scores[row] for row in scores.keys() & winner.keys()]))
-            report.gains[name] = round(float(leads[name].mean()), 8)
-    had, lead = next(iter(leads.items()))
-    beaten = is_gain(lead, chosen_among or 1)
-    if not len(lead):
-        report.verdict = f"The result is unverified: the budget ended before it met {had}."
-    elif chosen_among is None:
-        report.improved, report.confirmation_rows = beaten, len(lead)
-        rows = f"{len(lead)} rows that did not choose it"
-        if report.gains[had] > 0:
-            report.verdict = f"On {rows}, the winner's lead over {had} is {'beyond' if beaten else 'within'} the noise."
+        confirm(score, self._winner, list(self._baselines.values()), self._rows, checks)
+
+    def conclude(self, report: Report) -> Plan:
+        """Fill in the report from the checks that were made, and return the plan that the user gets."""
+        ours = self._evaluate.scores(self._winner, self._rows)
+        theirs = {name: self._evaluate.scores(plan, self._rows) for name, plan in self._baselines.items()}
+        for name, scores in theirs.items():
+            if shared := [scores[row] for row in ours if row in scores]:
+                report.baselines[name] = round(float(np.mean(shared)), 8)
+                report.gains[name] = round(float(_leads(ours, scores).mean()), 8)
+        had = next(iter(theirs))
+        leads = _leads(ours, theirs[had])
+        beaten = is_gain(leads, self._chosen_among)
+        self._describe(report, had, len(leads), beaten)
+
+        stays = {"unless beaten": not beaten, "if ahead": leads.sum() < -_ROUNDING, "never": False}
+        kept = had if stays[self._problem.keep] else None
+        if is_gain(_leads(theirs[NO_DEMOS], theirs[kept] if kept else ours), _SECOND_CHANCE):
+            kept = NO_DEMOS
+        report.verdict += f" The program keeps {kept}." if kept else ""
+        if report.improved is False:
+            logger.warning(report.verdict)
+        return self._baselines[kept] if kept else self._winner
+
+    def _describe(self, report: Report, had: str, rows: int, beaten: bool) -> None:
+        if not rows:
+            report.verdict = f"The result is unverified: the budget ended before it met {had}."
+            return
+        ahead, behind = report.gains[had] > 0, f"Nothing helped: the winner is not ahead of {had}"
+        if self._problem.set_aside:
+            report.improved, report.confirmation_rows = beaten, rows
+            found = f"The winner's lead over {had} is {'beyond' if beaten else 'within'} the noise" if ahead else behind
+            report.verdict = f"{found}, on {rows} rows that did not choose it."
         else:
-            report.verdict = f"Nothing helped: on {rows}, the winner is not ahead of {had}."
-    else:
-        report.improved = None if report.gains[had] > 0 else False
-        helped = "" if report.improved is None else f"Nothing helped: the winner is not ahead of {had}. "
-        report.verdict = (
-            f"{helped}There are not enough rows to tell whether the winner is better on new ones: "
-            "that takes 50 rows and 90 checks."
-        )
-
-    # Demos are likelier to help than to harm, so against none it is enough not to be behind.
-    kept = had if (not beaten if had == CURRENT else lead.sum() < -_ROUNDING) else None
-    if had != NO_DEMOS and is_gain(_leads(baselines.get(NO_DEMOS, {}), baselines[had] if kept else winner), 4):
-        kept = NO_DEMOS
-    if kept:
-        report.verdict += f" The program keeps {kept}."
-    if report.improved is False:
-        logger.warning(report.verdict)
-    return kept
+            report.improved = None if ahead else False
+            report.verdict = "" if ahead else f"{behind}. "
+            report.verdict += "There are not enough rows to tell if it gains on new ones: that takes 50, and 90 checks."
 
 
-def _leads(ours: Scores, theirs: Scores) -> np.ndarray:
-    return np.array([ours[row] - theirs[row] for row in sorted(ours.keys() & theirs.keys())])
+def _leads(ours: Mapping[str, float], theirs: Mapping[str, float]) -> np.ndarray:
+    return np.array([ours[row] - theirs[row] for row in ours if row in theirs])

@@ -1,7 +1,7 @@
-"""Rows as the conversations that inference would have, for fine-tuning."""
+"""Prompts as chat messages, and rows as the conversations that inference would have."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import dspy
@@ -18,6 +18,8 @@ Call = tuple[type[dspy.Signature], dict[str, Any]]
 """A predictor's signature, and a row's values for its fields."""
 
 _NO_RATIONALE = "None."  # DSPy's default adapter cannot parse an empty one
+# The adapter renames a rationale for a model that does not reason natively, and a tuned model is one.
+_TUNED = dspy.BaseLM("tuned")
 
 
 def write_chat_jsonl(path: PathLike, program: dspy.Module, rows: Iterable[Any]) -> None:
@@ -40,22 +42,28 @@ def calls_of(program: dspy.Module, rows: Iterable[Any]) -> Iterator[Call]:
         yield from calls
 
 
+def prompt_messages(
+    signature: type[dspy.Signature], demos: list[Any], values: Mapping[str, Any], lm: dspy.BaseLM | None
+) -> list[dict[str, Any]]:
+    """What the configured adapter sends to `lm`, or to the configured model."""
+    adapter, inputs = current_adapter(), {name: values[name] for name in signature.input_fields}
+    asked = adapter._call_preprocess(lm or dspy.settings.lm or _TUNED, {}, signature, inputs)
+    return prompt_to_openai_messages(adapter.format(asked, demos, inputs))
+
+
 def conversation(signature: type[dspy.Signature], values: dict[str, Any]) -> list[dict[str, Any]]:
     """The messages that the adapter sends with no demos, then the reply that it should get."""
     adapter = current_adapter()
-    inputs = {name: values[name] for name in signature.input_fields}
-    # The adapter renames a rationale for a model that does not reason natively, and a tuned model is one.
-    asked = adapter._call_preprocess(dspy.BaseLM("tuned"), {}, signature, inputs)
-    messages = prompt_to_openai_messages(adapter.format(asked, [], inputs))
     if isinstance(adapter, PlainAdapter):
         reply = adapter.training_pair(signature, values)[1].strip()
     else:
+        asked = adapter._call_preprocess(_TUNED, {}, signature, dict(values))
         outputs = {
             name: values.get(field.json_schema_extra.get("__dspy_reasoning_field", name), _NO_RATIONALE)
             for name, field in asked.output_fields.items()
         }
         reply = adapter.format_assistant_message_content(asked, outputs)
-    return [*messages, {"role": "assistant", "content": reply}]
+    return [*prompt_messages(signature, [], values, _TUNED), {"role": "assistant", "content": reply}]
 
 
 def _values(signature: type[dspy.Signature], row: Any) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import dspy
@@ -16,6 +16,7 @@ from shotsmith.errors import InputError
 from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder, encode, encode_cached
 from shotsmith.programs.content import content_key, demo_tokens, text_of
 from shotsmith.programs.demos import Demo, restored
+from shotsmith.programs.stored import Stored
 from shotsmith.storage import PathLike
 
 Method = Literal["similar", "diverse", "random", "entropy", "inter_prompt"]
@@ -25,7 +26,7 @@ STATE_KEY = "shotsmith_retrieval"
 _SHORTLIST = 256  # nearest rows among which "diverse" chooses, so that a query's cost does not grow with k x pool
 
 
-class Retrieval(pydantic.BaseModel, frozen=True):
+class Retrieval(Stored, frozen=True):
     """How one predictor gets its demos. For "entropy" and "inter_prompt" the pool is in order of rank."""
 
     method: Method
@@ -37,6 +38,8 @@ class Retrieval(pydantic.BaseModel, frozen=True):
     """For "diverse", the weight of likeness to the demos already chosen against likeness to the query."""
     max_demo_tokens: int | None = None
     seed: int = 0
+    after_static: bool = False
+    """Whether the demos picked follow the predictor's static ones, and do not replace them."""
     pool: list[Demo] = pydantic.Field(min_length=1)
 
     @pydantic.field_serializer("embedder", when_used="json")
@@ -60,13 +63,15 @@ class Retriever:
         self._vectors: np.ndarray | None = None
         self._lock = threading.Lock()
 
-    def __call__(self, inputs: dict[str, Any]) -> list[Any]:
+    def __call__(self, inputs: Mapping[str, Any], static: Sequence[Any] = ()) -> list[Any]:
+        """The query's demos, given the predictor's `static` ones."""
         spec = self.spec
+        static = static if spec.after_static else ()
         question = content_key(inputs, spec.inputs)
         order, vectors, relevance = self._rank(inputs, question)
-        seen = {question}
+        seen = {question, *(content_key(demo, spec.inputs) for demo in static)}
         picked: list[int] = []
-        room = spec.max_demo_tokens or math.inf
+        room = spec.max_demo_tokens - sum(map(demo_tokens, static)) if spec.max_demo_tokens else math.inf
         likeness = np.zeros(len(order))
         while len(picked) < spec.k and np.isfinite(relevance).any():
             best = int((relevance - spec.redundancy * likeness).argmax())
@@ -81,9 +86,9 @@ class Retriever:
             if vectors is not None:
                 likeness = np.maximum(likeness, vectors @ vectors[best])
         picked.reverse()  # the best goes next to the query, where it counts most
-        return [spec.pool[position] for position in (self.refine(picked) if self.refine else picked)]
+        return [*static, *(spec.pool[position] for position in (self.refine(picked) if self.refine else picked))]
 
-    def _rank(self, inputs: dict[str, Any], question: str) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    def _rank(self, inputs: Mapping[str, Any], question: str) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
         """A shortlist of pool positions, their vectors if redundancy counts, and their relevance."""
         spec = self.spec
         count = min(len(spec.pool), max(_SHORTLIST, 4 * spec.k))
@@ -121,12 +126,12 @@ class RetrievingPredict(dspy.Predict):
 
     def forward(self, **kwargs: Any) -> dspy.Prediction:
         if "demos" not in kwargs:
-            kwargs["demos"] = self.retriever(kwargs)
+            kwargs["demos"] = self.retriever(kwargs, self.demos)
         return super().forward(**kwargs)
 
     async def aforward(self, **kwargs: Any) -> dspy.Prediction:
         if "demos" not in kwargs:
-            kwargs["demos"] = await asyncio.to_thread(self.retriever, kwargs)
+            kwargs["demos"] = await asyncio.to_thread(self.retriever, kwargs, self.demos)
         return await super().aforward(**kwargs)
 
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
@@ -141,6 +146,11 @@ class RetrievingPredict(dspy.Predict):
             retriever = Retriever(Retrieval(**saved | {"embedder": embedder, "pool": pool}))
         set_retriever(self, retriever)
         return self
+
+
+def demos_for(predictor: dspy.Predict, inputs: Mapping[str, Any]) -> list[Any]:
+    retrieves = isinstance(predictor, RetrievingPredict)
+    return predictor.retriever(inputs, predictor.demos) if retrieves else predictor.demos
 
 
 def retrieval_of(predictor: dspy.Predict) -> Retrieval | None:

@@ -11,14 +11,13 @@ from typing import Any, cast
 import dspy
 
 from shotsmith.data.rows import distinct, listed, read_rows
-from shotsmith.errors import InputError
+from shotsmith.errors import InputError, require_whole
 from shotsmith.models.local import LocalLM
 from shotsmith.models.tuning import Lesson, Tuning, require_extra
-from shotsmith.optimizers.comparison import Comparison, estimate_comparison, run_comparison
 from shotsmith.optimizers.feeder.optimizer import Feeder
 from shotsmith.optimizers.feeder.pool import Pool, row_id
 from shotsmith.optimizers.report import Report
-from shotsmith.optimizers.settings import require_whole
+from shotsmith.oracles.compare import Comparison, estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget

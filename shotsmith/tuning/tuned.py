@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shotsmith.models.local import LocalLM
-from shotsmith.optimizers.comparison import Comparison
 from shotsmith.optimizers.feeder.pool import Pool
+from shotsmith.oracles.compare import Comparison
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def test_no_model_is_explained(kind):
 @every_optimizer
 @pytest.mark.parametrize("count", [15, 30])
 def test_a_few_rows_are_enough_for_the_default_settings(kind, count):
-    optimizer = kind(exact, embedder=build(kind).settings.embedder, progress=False, num_threads=1)
+    optimizer = kind(exact, embedder=build(kind).embedder, progress=False, num_threads=1)
     with dspy.context(lm=model(needs_a_demo), adapter=PlainAdapter()):
         compiled = optimizer.compile(dspy.Predict(Colour), trainset=make_rows(count))
     assert len(set(chosen(compiled))) == optimizer.k
@@ -233,7 +233,7 @@ def test_32_requests_are_in_flight_by_default(kind):
         return learner(prompt)
 
     own = {Race: {"checks": 200}, Explora: {"rounds": 0, "top": 2, "others": 0}, Feeder: {}}[kind]
-    optimizer = kind(exact, lm=model(waits_for_company), embedder=build(kind).settings.embedder, progress=False, **own)
+    optimizer = kind(exact, lm=model(waits_for_company), embedder=build(kind).embedder, progress=False, **own)
     with dspy.context(adapter=PlainAdapter()):
         assert optimizer.compile(dspy.Predict(Colour), make_rows(90)).report.failed == 0
     assert not together.broken

@@ -50,7 +50,7 @@ def test_the_file_is_readable_and_keeps_runners_up_and_origin(tmp_path):
     exemplars = ExemplarSet.from_program(compile_with(Race, model(), seed=4))
     exemplars.save(tmp_path / "set.json")
     document = json.loads((tmp_path / "set.json").read_text())
-    assert (document["format"], document["version"]) == ("shotsmith.exemplars", 1)
+    assert (document["format"], document["version"]) == ("shotsmith.exemplars", 2)
     assert (document["origin"]["model"], document["origin"]["settings"]["seed"]) == ("scripted/model", 4)
     assert exemplars.runners_up
     assert ExemplarSet.load(tmp_path / "set.json") == exemplars

@@ -124,7 +124,7 @@ def test_uncertainty_ranks_first_the_rows_that_the_model_wavers_on(method):
     def wavers_on_fives(prompt):
         demos, query = items_in(prompt)
         if demos or query % 5:
-            return in_format(prompt, gold(query + 1))
+            return in_format(prompt, gold(query if len(demos) > 1 else query + 1))
         return in_format(prompt, LABELS[next(turns) % 3 if method == "entropy" else int(3 * chance(prompt))])
 
     compiled = compile_with(Feeder, model(wavers_on_fives), retriever=method, num_threads=1)

@@ -1,20 +1,26 @@
 """EXPLORA as a DSPy optimizer."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
+import numpy as np
+
+from shotsmith.errors import require_whole
 from shotsmith.models.encoder import DEFAULT_ENCODER
 from shotsmith.optimizers.base import Optimizer
-from shotsmith.optimizers.exemplar_pool import NO_DEMOS, Arena
+from shotsmith.optimizers.exemplar_pool import ExemplarPool
 from shotsmith.optimizers.explora.search import draw_candidates, explora
-from shotsmith.optimizers.forecast import Plan, bootstrap_plan
-from shotsmith.optimizers.problem import Job
-from shotsmith.optimizers.run import Run
-from shotsmith.optimizers.settings import require_whole, require_whole_or_none
+from shotsmith.optimizers.forecast import Workload, bootstrapping
+from shotsmith.optimizers.problem import Problem
+from shotsmith.optimizers.scorer import Scorer
+from shotsmith.optimizers.trials import Demos
+from shotsmith.optimizers.uncertainty import ranking_checks
+from shotsmith.programs.plan import Plan
 
 _TRACES_PER_DEMO = 12
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Explora(Optimizer):
     """Static exemplar subset selection, by Purohit et al. (EMNLP 2024). See `Optimizer` for the shared settings.
 
@@ -23,69 +29,54 @@ class Explora(Optimizer):
         candidates: How many subsets are drawn.
         top: l, the size of the low-loss set U.
         others: l', the size of the high-loss set V.
-        rounds: T.
-        checks: Stop before a round that could take the run past this many checks, its confirmation included.
+        rounds: T. With `checks`, it stops before a round that could pass them.
         pool_size: The most rows that are embedded and clustered.
     """
 
-    def __init__(
-        self,
-        metric: Callable[..., Any],
-        *,
-        validation_size: int = 20,
-        candidates: int = 100,
-        top: int = 10,
-        others: int = 5,
-        rounds: int = 10,
-        checks: int | None = None,
-        pool_size: int = 1000,
-        **shared: Any,
-    ) -> None:
-        super().__init__(metric, **shared)
-        require_whole(1, validation_size=validation_size, candidates=candidates, top=top, pool_size=pool_size)
-        require_whole(0, others=others, rounds=rounds)
-        require_whole_or_none(1, checks=checks)
-        self.validation_size, self.candidates, self.pool_size = validation_size, candidates, pool_size
-        self.top, self.others, self.rounds, self.checks = top, others, rounds, checks
+    validation_size: int = 20
+    candidates: int = 100
+    top: int = 10
+    others: int = 5
+    rounds: int = 10
+    pool_size: int = 1000
 
-    def _plan(self, job: Job) -> Plan:
-        first = self.top + self.others
+    def __post_init__(self) -> None:
+        self.k = Explora.k if self.k is None else self.k
+        super().__post_init__()
+        require_whole(1, validation_size=self.validation_size, candidates=self.candidates)
+        require_whole(1, top=self.top, pool_size=self.pool_size)
+        require_whole(0, others=self.others, rounds=self.rounds)
+
+    def workload(self, problem: Problem) -> Workload:
+        first, rows = self.top + self.others, len(problem.validation)
         # V often repeats subsets that were measured before, which costs nothing.
         subsets = (first + self.rounds * (1 + self.others // 4), first + self.rounds * (1 + self.others))
-        traces = bootstrap_plan(job, _TRACES_PER_DEMO * self.k)
-        planned = [min(n, self.candidates) * len(job.items) + t for n, t in zip(subsets, traces, strict=True)]
-        ceiling = max(self.checks, first * len(job.items) + traces.most) if self.checks else planned[1]
-        return Plan(*(min(checks, ceiling) for checks in planned))
+        expected, most = (min(count, self.candidates) * rows for count in subsets)
+        whole = bootstrapping(problem, _TRACES_PER_DEMO * problem.k).plus(Workload(expected, most + 1))
+        ceiling = max(self.checks or whole.most, whole.most - most + first * rows)
+        ranking = ranking_checks(problem, self.top * problem.k)
+        return whole._replace(expected=min(whole.expected, ceiling) + ranking, most=min(whole.most, ceiling) + ranking)
 
-    def _retrieval_rows(self, job: Job) -> int:
-        return min(len(job.pool), self.top * self.k)
+    def search(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
+        pool = ExemplarPool(problem, evaluate)
+        return pool.ranked_plans(self._explora(pool, problem, evaluate, rng))
 
-    def _start(self, arena: Arena) -> Run:
-        return _ExploraRun(arena, self)
-
-
-class _ExploraRun(Run):
-    def __init__(self, arena: Arena, own: Explora) -> None:
-        super().__init__(arena, own.k)
-        self._own = own
-
-    def search(self) -> None:
-        arena, own, settings, rng = self.arena, self._own, self.settings, self.rng
-        if own_embedder := settings.embedder != DEFAULT_ENCODER:
-            settings.embed(self.job.items[:1])  # first, so that a wrong one costs no calls
-        if arena.stock(self.k, most=own.pool_size, most_traced=_TRACES_PER_DEMO * self.k):
-            self.stop_reason = "budget"
-        # Our encoder takes seconds to load. One check shows first whether the model answers.
-        if not own_embedder:
-            arena([(NO_DEMOS, 0)])
-        item_vectors = settings.embed(self.job.items)
-        vectors = settings.embed([candidate.row for candidate in arena.candidates])
+    def _explora(
+        self, pool: ExemplarPool, problem: Problem, evaluate: Scorer, rng: np.random.Generator
+    ) -> Iterator[list[Demos]]:
+        if self.embedder != DEFAULT_ENCODER:
+            problem.embed(problem.validation[:1])  # first, so that a wrong one costs no calls
+        if pool.fill(problem.k, most=self.pool_size, most_traced=_TRACES_PER_DEMO * problem.k):
+            problem.stop_reason = "budget"
+        if self.embedder == DEFAULT_ENCODER:  # It takes seconds to load. One check shows first if the model answers.
+            pool([((), 0)])
+        vectors = problem.embed([each.row for each in pool.exemplars])
         drawn = draw_candidates(
-            vectors, k=self.k, count=own.candidates, rng=rng, lengths=arena.lengths, max_length=settings.max_length
+            vectors, k=problem.k, count=self.candidates, rng=rng, lengths=pool.lengths, max_length=problem.max_length
         )
-        subsets = list(dict.fromkeys(map(arena.covering, drawn)))
-        similarity = vectors @ item_vectors.T
-        for best in explora(arena, subsets, similarity, top=own.top, others=own.others, rounds=own.rounds, rng=rng):
-            self.ranking = best
-            if (1 + own.others) * len(self.job.items) > self.checks_left():
+        subsets = list(dict.fromkeys(map(pool.covering, drawn)))
+        similarity = vectors @ problem.embed(problem.validation).T
+        for best in explora(pool, subsets, similarity, top=self.top, others=self.others, rounds=self.rounds, rng=rng):
+            yield best
+            if (1 + self.others) * len(problem.validation) > evaluate.checks_left():
                 return

@@ -1,4 +1,4 @@
-"""FEEDER's searches on an arena in which each pool row is both a demo and a target."""
+"""FEEDER's searches on a problem in which each training row is both a demo and a target."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,14 +7,16 @@ from typing import Any, get_args
 
 import numpy as np
 
-from shotsmith.errors import InputError
-from shotsmith.optimizers.exemplar_pool import NO_DEMOS, Arena
+from shotsmith.errors import InputError, require_whole, require_whole_or_none
+from shotsmith.optimizers.bootstrap import Exemplar
+from shotsmith.optimizers.exemplar_pool import ExemplarPool
 from shotsmith.optimizers.feeder import necessity, sufficiency
 from shotsmith.optimizers.feeder.necessity import Algorithm
 from shotsmith.optimizers.feeder.sufficiency import Mined
-from shotsmith.optimizers.forecast import Plan, bootstrap_plan
-from shotsmith.optimizers.problem import Job
-from shotsmith.optimizers.settings import require_whole, require_whole_or_none
+from shotsmith.optimizers.forecast import Workload, bootstrapping
+from shotsmith.optimizers.problem import Problem
+from shotsmith.optimizers.scorer import Scorer
+from shotsmith.optimizers.subsets import central_cover
 from shotsmith.optimizers.trials import Demos, Trial
 from shotsmith.oracles.requests.budget import BudgetExhaustedError
 from shotsmith.programs.content import demo_tokens
@@ -24,18 +26,30 @@ _ASSUMED_CONTEXT = 8192
 _REPLY_ROOM = 512
 _LARGEST_EXHAUSTIVE_DEPTH = 3  # Algorithm 2 may try every subset of a node
 _NEAREST_CHUNK = 1024
+_STATIC_SAMPLE = 2000  # kept rows that are embedded to find central ones
+_MOST_DEMOS = 256  # for the estimate: a larger node outgrows the context
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Mining:
-    """How to mine. `Feeder`'s docstring describes each setting."""
+    """The settings of FEEDER's searches.
 
-    depth: int | None
-    rounds: int
-    require_gain: bool
-    necessity: Algorithm | None
-    necessity_rounds: int | None
-    audit: bool
+    Args:
+        depth: Levels of the sufficiency tree. One level takes at most a call a row and removes at most half of them;
+            None climbs to the root.
+        rounds: How many times the kept rows are reshuffled and mined again.
+        require_gain: Remove a row only if the demo turns a wrong answer into a right one.
+        necessity: Then prune each node with "exhaustive" (Algorithm 2) or "tournament" (Algorithm 3).
+        necessity_rounds: A cap on that search's rounds. A pool that meets it is marked incomplete.
+        audit: Check every removed row against the kept rows that stand for it.
+    """
+
+    depth: int | None = 1
+    rounds: int = 1
+    require_gain: bool = False
+    necessity: Algorithm | None = None
+    necessity_rounds: int | None = None
+    audit: bool = False
 
     def __post_init__(self) -> None:
         require_whole(1, rounds=self.rounds)
@@ -52,11 +66,9 @@ class Mining:
     def tree(self) -> dict[str, Any]:
         return {"depth": self.depth, "rounds": self.rounds, "require_gain": self.require_gain}
 
-    def largest_node(self, rows: int) -> int:
-        return rows if self.depth is None else min(rows, 2**self.depth)
-
-    def plan(self, job: Job, earlier: Mined | None = None) -> Plan:
-        rows = len(job.pool)
+    def mining_workload(self, problem: Problem, earlier: Mined | None = None) -> Workload:
+        rows = len(problem.train)
+        size = rows if self.depth is None else min(rows, 2**self.depth)  # of the largest node
         if earlier:
             settled = len(earlier.nodes) + sum(-1 not in demos for demos in earlier.covered_by.values())
             expected = most = (rows - settled) * (1 + self.require_gain)
@@ -64,62 +76,61 @@ class Mining:
             expected = sufficiency.expected_checks(rows, **self.tree) + _trivial_sample(rows)
             most = sufficiency.most_checks(rows, **self.tree) + _trivial_sample(rows)
         if self.necessity and not earlier:
-            size = self.largest_node(rows)
-            nodes, targets = 2 * -(-rows // size), len(job.items) if job.valset_given else size * self.rounds
+            nodes, targets = (
+                2 * -(-rows // size),
+                len(problem.validation) if problem.valset_given else size * self.rounds,
+            )
             expected += rows * max(1, targets // 2)
             most += nodes * necessity.most_checks(size, targets, self.necessity, self.necessity_rounds)
-        traces = min(rows, most) if bootstrap_plan(job, 1).most else 0
-        return Plan(*(checks + traces + self.audit * rows for checks in (expected, most)))
+        extra = (min(rows, most) if bootstrapping(problem, 1).most else 0) + self.audit * rows
+        # The audit follows a row's stand-ins through every round.
+        most_demos = max(problem.k, min(size**self.rounds, _MOST_DEMOS))
+        return Workload(expected + extra, most + extra, min(size // 2, 4) or 1, most_demos)
 
 
 def _trivial_sample(rows: int) -> int:
     return min(_TRIVIAL_SAMPLE, rows // 10)  # a share of the rows, so that it stays a small part of the bill
 
 
-class Mine:
-    """Row ids are the pool's; a validation row's id is the pool's size plus its own. `mined` is the latest state."""
+class Miner:
+    """Ids number the training rows and then the validation rows. It always has a pool, wherever the budget ends."""
 
-    def __init__(self, arena: Arena, mining: Mining) -> None:
-        self.arena, self._mining = arena, mining
-        job = self._job = arena.job
-        arena.stock_whole_pool()
-        self.rows = range(len(job.pool))
-        labels = arena.candidate_labels
-        self.labels: list[int] | None = None if labels is None else labels.tolist()
-        self.mined = Mined([(row,) for row in self.rows], {})
+    def __init__(self, problem: Problem, evaluate: Scorer, mining: Mining) -> None:
+        self._problem, self._evaluate, self._mining = problem, evaluate, mining
+        self.pool = ExemplarPool(problem, evaluate, [Exemplar.of(row, problem.signatures) for row in problem.train])
+        self._rows, self._targets = range(len(problem.train)), problem.train + problem.validation
+        labels = self.pool.labels
+        self._labels: list[int] | None = None if labels is None else labels.tolist()
+        self.mined = Mined([(row,) for row in self._rows], {})
         self._findings: dict[str, Any] = {}
-        self._cut = False
-        lm = job.settings.access.models_of(job.student)[0]
-        listed = arena.evaluator.context_length(lm)
-        context = listed or _ASSUMED_CONTEXT
-        longest = max(demo_tokens(row.inputs) for row in job.pool[:1000])
-        self._room = min(job.settings.max_length, context - _REPLY_ROOM - longest)
-        if too_long := sum(not self._fits((row,)) for row in self.rows):
-            job.notes.append(
+        context = evaluate.context_length() or _ASSUMED_CONTEXT
+        longest = max(demo_tokens(row.inputs) for row in problem.train[:1000])
+        self._room = min(problem.max_length, context - _REPLY_ROOM - longest)
+        if too_long := sum(not self._fits((row,)) for row in self._rows):
+            problem.notes.append(
                 f"{too_long:,} rows are kept unchecked: as demos they would pass max_demo_tokens, or the model's "
                 f"context, taken to be {context:,} tokens."
             )
 
-    def dig(self, rng: np.random.Generator, earlier: Mined | None = None) -> None:
+    @property
+    def kept(self) -> list[int]:
+        return self.mined.kept
+
+    @property
+    def covered_by(self) -> dict[int, Demos]:
+        return self.mined.covered_by
+
+    def run(self, rng: np.random.Generator, earlier: Mined | None = None) -> None:
         """Mine afresh, or bring an earlier pool up to date."""
-        mining = self._mining
+        mining, passes, labels = self._mining, self._passes_until_cut, self._labels
         if earlier:
-            states = sufficiency.update(
-                self._passes_until_cut,
-                earlier.kept,
-                earlier.covered_by,
-                self.rows,
-                nearest=self._nearest,
-                require_gain=mining.require_gain,
-                labels=self.labels,
-            )
+            rules: dict[str, Any] = {"nearest": self._nearest, "require_gain": mining.require_gain, "labels": labels}
+            states = sufficiency.update(passes, earlier.kept, earlier.covered_by, self._rows, **rules)
         else:
-            states = sufficiency.sufficiency(
-                self._passes_until_cut, self.rows, rng=rng, fits=self._fits, labels=self.labels, **mining.tree
-            )
+            states = sufficiency.sufficiency(passes, self._rows, rng=rng, fits=self._fits, labels=labels, **mining.tree)
         for state in states:
             self.mined = state
-        if self._cut:
+        if self._evaluate.exhausted:
             raise BudgetExhaustedError
         if mining.necessity and not earlier:
             self._prune(mining.necessity, rng)
@@ -128,8 +139,27 @@ class Mine:
         if mining.audit:
             self._audit()
 
+    def static_set(self) -> Demos:
+        """Central members of the pool as it stands. Removed rows serve only if the kept ones cannot make a set."""
+        problem, pool, labels = self._problem, self.pool, self._labels
+        groups = (self.kept, list(self._rows))
+        for group in (*([row for row in rows if pool[row].complete] for rows in groups), *groups):
+            # The rows are shuffled, so the first are a sample. One row of each label joins it.
+            rare = {labels[row]: row for row in group}.values() if labels else ()
+            rows = list(dict.fromkeys([*group[:_STATIC_SAMPLE], *rare]))
+            if pool.has_room([pool[row] for row in rows], problem.k):
+                break
+        pool.require_room([pool[row] for row in rows], problem.k)
+        chosen = central_cover(
+            problem.embed([problem.train[row] for row in rows]),
+            problem.k,
+            labels and [labels[row] for row in rows],
+            lengths=[pool[row].tokens for row in rows],
+            max_length=problem.max_length,
+        )
+        return tuple(rows[position] for position in chosen)
+
     def _prune(self, algorithm: Algorithm, rng: np.random.Generator) -> None:
-        validation = range(len(self.rows), len(self.rows) + len(self._job.items))
         for state in necessity.prune_nodes(
             self._passes,
             self.mined,
@@ -137,63 +167,59 @@ class Mine:
             rng=rng,
             fits=self._fits,
             max_rounds=self._mining.necessity_rounds,
-            targets=validation if self._job.valset_given else None,
-            labels=self.labels,
+            targets=range(len(self._rows), len(self._targets)) if self._problem.valset_given else None,
+            labels=self._labels,
         ):
             self.mined = state
 
-    def _in_arena(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The arena numbers the validation rows first."""
-        items = len(self._job.items)
-        return [(demos, (row + items) % (len(self.rows) + items)) for demos, row in trials]
-
     def _passes(self, trials: Sequence[Trial]) -> np.ndarray:
-        arena = self.arena
-        arena.teacher.complete([arena.candidates[row] for demos, _ in trials for row in demos])
-        arena(self._in_arena(trials))
-        return arena.passed(self._in_arena(trials))
+        passed = self._passes_until_cut(trials)
+        if self._evaluate.exhausted:
+            raise BudgetExhaustedError
+        return passed
 
     def _passes_until_cut(self, trials: Sequence[Trial]) -> np.ndarray:
         """The batch that the budget cuts still counts. A trial that was not made fails, which only keeps rows."""
-        if self._cut:
+        pool, evaluate = self.pool, self._evaluate
+        if evaluate.exhausted:
             raise BudgetExhaustedError
-        try:
-            return self._passes(trials)
-        except BudgetExhaustedError:
-            self._cut = True
-            return self.arena.passed(self._in_arena(trials))
+        with evaluate.until_exhausted():
+            pool.teacher.complete([pool[row] for demos, _ in trials for row in demos])
+        checks = pool.checks(trials, self._targets)
+        with evaluate.until_exhausted():
+            evaluate([] if evaluate.exhausted else checks)
+        results = (evaluate.result(*check) for check in checks)
+        return np.array([bool(result and result.score >= self._problem.threshold) for result in results], dtype=bool)
 
     def _fits(self, demos: Demos) -> bool:
-        return sum(self.arena.candidates[row].tokens for row in demos) <= self._room
+        return sum(self.pool[row].tokens for row in demos) <= self._room
 
     def _nearest(self, rows: Sequence[int], kept: Sequence[int]) -> list[int]:
-        queries, members = (self._job.settings.embed([self._job.pool[row] for row in ids]) for ids in (rows, kept))
+        queries, members = (self._problem.embed([self._targets[row] for row in ids]) for ids in (rows, kept))
         chunks = np.array_split(queries, 1 + len(queries) // _NEAREST_CHUNK)
         return [kept[best] for chunk in chunks for best in (chunk @ members.T).argmax(axis=1)]
 
     def _measure_trivial_share(self, rng: np.random.Generator) -> None:
         """On a sample of the removed rows: how many the model gets right with no demos, which covers them for free."""
-        removed = sorted(self.mined.covered_by)
-        if size := min(len(removed), _trivial_sample(len(self.rows))):
+        removed = sorted(self.covered_by)
+        if size := min(len(removed), _trivial_sample(len(self._rows))):
             sample = rng.choice(removed, size, replace=False)
-            right = int(self._passes([(NO_DEMOS, int(row)) for row in sample]).sum())
-            self._findings["trivial_share"] = right / size
+            self._findings["trivial_share"] = int(self._passes([((), int(row)) for row in sample]).sum()) / size
 
     def _audit(self) -> None:
         """Test the transitivity that the tree assumes: each removed row, with the kept rows that stand for it."""
         trials = sufficiency.audit_trials(self.mined, self._fits)
         right = int(self._passes(trials).sum())
-        self._findings["audit"] = {"right": right, "checked": len(trials), "removed": len(self.mined.covered_by)}
+        self._findings["audit"] = {"right": right, "checked": len(trials), "removed": len(self.covered_by)}
 
     @property
     def details(self) -> dict[str, Any]:
         """The pool as it stands, for the report."""
-        kept = self.mined.kept
-        details: dict[str, Any] = {"pool": {"kept": len(kept), "of": len(self.rows)}}
+        details: dict[str, Any] = {"pool": {"kept": len(self.kept), "of": len(self._rows)}}
         if not self.mined.complete:
             details["necessity"] = "incomplete"
-        if self.labels is not None:
-            before, after = Counter(self.labels), Counter(self.labels[row] for row in kept)
-            names = enumerate(self._job.labels.values())
+        if self._labels is not None:
+            before, after = Counter(self._labels), Counter(self._labels[row] for row in self.kept)
+            names = enumerate(self._problem.labels.spellings.values())
             details["label_balance"] = {name: f"{after[i]}/{before[i]}" for i, name in names if before[i]}
         return details | self._findings

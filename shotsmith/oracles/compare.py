@@ -10,13 +10,12 @@ import numpy as np
 
 from shotsmith.data.rows import Row, read_rows
 from shotsmith.errors import InputError
-from shotsmith.optimizers.forecast import refuse_if_uncapped
-from shotsmith.optimizers.problem import check_metric_can_read
 from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check, rehearsals
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
 from shotsmith.oracles.metric import filled
+from shotsmith.oracles.refusals import check_metric_can_read, refuse_if_uncapped
 from shotsmith.oracles.requests.budget import Budget, Cost
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
