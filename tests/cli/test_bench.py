@@ -80,7 +80,9 @@ def test_a_cut_run_counts_every_request_and_resumes_to_the_unbroken_result(bench
     while not (resumed := bench(f"{options} --max-calls 25"))["complete"]:
         assert server.count < unbroken["calls_sent"]
     assert outcomes(resumed) == outcomes(unbroken)
-    assert resumed["calls_sent"] == server.count == unbroken["calls_sent"]
+    # A cut search confirms its winner so far, which an unbroken one need not. Nothing is paid for twice.
+    assert resumed["calls_sent"] == server.count == len({json.dumps(body) for body in server.bodies})
+    assert server.count <= unbroken["calls_sent"] + 5
 
 
 @pytest.mark.parametrize("method", ["explora", "mipro"])

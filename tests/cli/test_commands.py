@@ -7,7 +7,7 @@ from pathlib import Path
 import dspy
 import pytest
 from command import served_by, write_rows
-from scripted import Colour, Server, items_in
+from scripted import Colour, Server, in_format, items_in
 
 from shotsmith import ExemplarSet, Pool
 
@@ -226,11 +226,12 @@ def test_a_bad_key_has_its_own_status_and_is_not_shown(shotsmith, rows, monkeypa
     assert "sk-very-secret" not in ran.out + ran.err
 
 
-def test_markup_and_escapes_in_rows_stay_text(shotsmith, server, tmp_path):
+def test_markup_and_escapes_in_rows_stay_text(shotsmith, tmp_path):
     labels = ["[red]x[/blue]", "\x1b[2Jwipe", "<script>"]
     file = tmp_path / "odd.jsonl"
     file.write_text("\n".join(json.dumps({"question": f"item {n}", "answer": labels[n % 3]}) for n in range(30)))
-    ran = shotsmith("mine", file, *served_by(server))
+    with Server(lambda prompt: in_format(prompt, labels[0])) as server:
+        ran = shotsmith("mine", file, *served_by(server))
 
     assert "[red]x[/blue]" in ran.out
     assert "<script>" in ran.out

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from command import served_by, write_rows
-from scripted import Server, gold, items_in
+from scripted import Server, gold, in_format, items_in
 
 from shotsmith import ExemplarSet
 from shotsmith.errors import InputError, StorageError
@@ -148,7 +148,7 @@ def test_rows_that_a_result_was_made_from_are_never_scored(shotsmith, compiled):
     records = [{"ANSWER": gold(number + number % 2), "question": f" Item  {number}"} for number in numbers]
     Path("edited.json").write_text(json.dumps(records))
     fresh = {number for number in numbers if number >= 60 or number in compiled}
-    with Server(reply=lambda *_: "red") as target:
+    with Server(lambda prompt: in_format(prompt, "red")) as target:
         assert shotsmith("eval", "edited.json", *served_by(target), "--json").json["rows"] == len(fresh)
 
     write_rows(Path("rows.csv"), 70)
