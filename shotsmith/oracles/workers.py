@@ -17,7 +17,7 @@ class Workers:
     def __init__(self, most: int) -> None:
         self._most, self._unfinished = most, 0
         self._threads: list[threading.Thread] = []
-        self._shifts: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     def run_all(self, work: Callable[[int], None], count: int, seconds: float = math.inf) -> None:
         """Call `work(0)`, ..., `work(count - 1)`, starting them in order.
@@ -30,7 +30,7 @@ class Workers:
         over, ended = threading.Event(), threading.Semaphore(0)
         context = contextvars.copy_context()
 
-        def shift() -> None:
+        def job() -> None:
             while not (errors or over.is_set()) and (index := next(indexes, None)) is not None:
                 try:
                     context.copy().run(work, index)
@@ -38,15 +38,15 @@ class Workers:
                     errors[index] = error
             ended.release()
 
-        deadline, shifts = time.monotonic() + seconds, min(self._most, count)
-        self._unfinished += shifts
+        deadline, threads = time.monotonic() + seconds, min(self._most, count)
+        self._unfinished += threads
         try:
-            for place in range(shifts):
-                self._shifts.put(shift)
+            for place in range(threads):
+                self._jobs.put(job)
                 if place == len(self._threads):
                     self._threads.append(threading.Thread(target=self._serve, daemon=True))
                     self._threads[-1].start()
-            for _ in range(shifts):
+            for _ in range(threads):
                 wait = min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
                 self._unfinished -= ended.acquire(timeout=wait)
         finally:
@@ -56,12 +56,12 @@ class Workers:
 
     def close(self) -> None:
         for _ in self._threads:
-            self._shifts.put(None)
+            self._jobs.put(None)
         # A thread can hold the last reference to a local model, and a daemon that frees tensors at exit aborts Python.
         if not self._unfinished:
             for thread in self._threads:
                 thread.join()
 
     def _serve(self) -> None:
-        for shift in iter(self._shifts.get, None):
-            shift()
+        for job in iter(self._jobs.get, None):
+            job()

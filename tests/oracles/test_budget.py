@@ -106,7 +106,7 @@ def test_a_program_that_leaves_our_context_is_still_capped_and_its_estimate_send
     assert compiled.predict.callbacks == []
 
 
-def test_what_a_program_makes_up_after_swallowing_the_halt_is_not_scored():
+def test_what_a_program_makes_up_after_swallowing_the_refusal_is_not_scored():
     result = score(scripted_lm(), 20, program=Swallowing(), budget=Budget(calls=5))
     assert (result.rows, result.cut_short) == (5, True)
 
@@ -265,7 +265,7 @@ def test_a_plan_made_for_a_cap_is_the_same_on_any_threads_and_from_the_cache(cap
 
 
 @pytest.mark.parametrize("job", ["a judge", "a judge with its own adapter", "a teacher", "votes"])
-@pytest.mark.parametrize("reply", [learner, lambda prompt: "No idea." if chance(prompt) < 0.7 else learner(prompt)])
+@pytest.mark.parametrize("reply", [learner, lambda prompt: "No idea." if chance(prompt) < 0.4 else learner(prompt)])
 def test_the_estimate_sends_nothing_and_its_upper_figure_covers_the_run(job, reply):
     engine = Engine(reply)
     lm = scripted_lm(engine, max_tokens=50, input_cost_per_token=1e-6, output_cost_per_token=2e-6)

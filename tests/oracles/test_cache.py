@@ -107,14 +107,14 @@ def test_the_shortcut_gives_what_the_slow_path_gives(adapter, module, tmp_path, 
         return result.calls, (seen, result["it"].scores, result.unanswerable, result.needed)
 
     rendered, predict = [], Evaluator._predict
-    _, bought = run()
+    _, sent = run()
     monkeypatch.setattr(Evaluator, "_predict", lambda *given: rendered.append(given[1].row) or predict(*given))
-    assert run() == (1, bought)  # the prompt that was too long is tried again
+    assert run() == (1, sent)  # the prompt that was too long is tried again
     assert {row.example.question for row in rendered} <= {"item 0", "item 1", "item 2", "item 3"}  # no first answer
-    assert len(bought[0]) == 4
+    assert len(sent[0]) == 4
     sql(tmp_path, "DELETE FROM Cache WHERE key LIKE 'alias:%'")
     rendered.clear()
-    assert run() == (1, bought)
+    assert run() == (1, sent)
     assert len(rendered) == 8
 
 
@@ -161,7 +161,7 @@ def test_any_change_misses_the_shortcut(change):
     ['{"response": {"mod', "null", '"text"', '{"response": "x", "verdict": null, "tokens": 1, "usd": 0}', b"\xff", 7],
 )
 @pytest.mark.parametrize("aliases_too", [False, True])
-def test_a_damaged_entry_is_bought_again(value, aliases_too, tmp_path):
+def test_a_damaged_entry_is_asked_for_again(value, aliases_too, tmp_path):
     first = score(scripted_lm(), 3, cache_dir=tmp_path)
     sql(tmp_path, "UPDATE Cache SET value = ? WHERE ? OR key NOT LIKE 'alias:%'", value, aliases_too)
     second, third = (score(scripted_lm(), 3, cache_dir=tmp_path) for _ in range(2))

@@ -2,11 +2,14 @@
 
 import io
 import pickle
+import sys
 import threading
 import time
+import types
 
 import dspy
 import pytest
+from command import write_rows
 from faulty import after, on, race, score, with_choice
 from scripted import Colour, Engine, Server, chance, embed, exact, gold, in_format, items_in, learner, make_rows
 
@@ -277,3 +280,18 @@ def test_history_shows_the_last_calls_of_a_run_and_stays_out_of_its_result():
     assert 0 < len(dspy.clients.base_lm.GLOBAL_HISTORY) - before <= 100 < compiled.report.calls
     assert lm.history == compiled.history == []
     assert b"test-secret" not in pickle.dumps((compiled.report, compiled.dump_state()))
+
+
+def test_only_the_commands_dry_run_rehearses_the_users_program(shotsmith, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.csv", 30)
+    monkeypatch.setitem(sys.modules, "my_tools", module := types.ModuleType("my_tools"))
+    seen = []
+    module.program = Then(lambda prediction: seen.append(prediction.answer) or prediction)
+    with Server(lambda prompt: in_format(prompt, "written")) as server:
+        model = ("--model", "openai/gpt-4o-mini", "--api-base", server.url, "--max-usd", 0.01, "--max-calls", 40)
+        words = ("compile", "rows.csv", "--program", "my_tools:program", "--k", 2, *model)
+        assert shotsmith(*words).status == 0
+        assert set(seen) == {"written"}
+        assert shotsmith(*words, "--dry-run").status == 0
+        assert set(seen) != {"written"}

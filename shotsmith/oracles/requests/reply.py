@@ -31,7 +31,7 @@ class Reply(NamedTuple):
 
     @classmethod
     def load(cls, record: Any, request: Request | None = None) -> "Reply | None":
-        """None for a record that is missing, damaged or not the model's own, which is then bought again.
+        """None for a record that is missing, damaged or not the model's own, whose request is then sent again.
 
         Without its request, a record that may have been cut by a limit is None too.
         """
