@@ -1,6 +1,7 @@
-"""Files that release 0.1 wrote, which every later release must open whole.
+"""Files that a release wrote, which every later one must open whole. Those of version 1 are release 0.1's.
 
 Never remake or edit a sample. A new format gets a new one beside it. The replies and scores are a scripted model's.
+`expected.json` has what that release sent for "item 99" with each saved program, and what else the program held.
 """
 
 import json
@@ -10,6 +11,8 @@ from pathlib import Path
 import dspy
 import numpy as np
 import pytest
+from command import served_by, write_rows
+from contract import always_right, model
 from faulty import score
 from scripted import Colour, Engine, Server, embed
 
@@ -20,7 +23,15 @@ from shotsmith.models import encoder
 from shotsmith.oracles.requests.endpoint import identity
 
 SAMPLES = Path(__file__).parent / "samples"
-DOCUMENTS = {"exemplars-v1.json": ExemplarSet, "pool-v1.json": Pool, "benchmark-v1.json": Results}
+DOCUMENTS = {
+    "exemplars-v1.json": ExemplarSet,
+    "exemplars-v2.json": ExemplarSet,
+    "command-v1/exemplars.json": ExemplarSet,
+    "pool-v1.json": Pool,
+    "benchmark-v1.json": Results,
+}
+EXPECTED = json.loads((SAMPLES / "expected.json").read_bytes())
+every_program = pytest.mark.parametrize("name", ["static", "retrieving", "voting"])
 
 
 @pytest.fixture
@@ -83,6 +94,63 @@ def test_the_exemplar_set_still_retrieves():
     assert sum(f"{demo['question']}\n" in engine.prompts[0] for demo in pool) == 2
 
 
+def prompts_of(program):
+    with dspy.context(lm=(lm := model(always_right))):
+        program(question="item 99")
+    return lm.engine.prompts
+
+
+@every_program
+def test_a_pickled_program_opens_whole_and_can_be_saved_again_in_every_form(name, tmp_path):
+    expected, votes = EXPECTED[name], 3 if name == "voting" else 1
+    program = dspy.load(SAMPLES / "programs-v1" / name, allow_pickle=True)
+    program.save(tmp_path / "again", save_program=True)
+    for each in (program, dspy.load(tmp_path / "again", allow_pickle=True)):
+        assert prompts_of(each) == [expected["prompt"]] * votes
+        report = each.predictors()[0].report
+        assert holds(report.to_dict(), expected["report"])
+        assert "Race on scripted/model" in str(report)
+
+    program.save(tmp_path / "state.json")
+    old, new = (
+        json.loads(path.read_bytes()) for path in (SAMPLES / f"programs-v1/{name}.json", tmp_path / "state.json")
+    )
+    del old["metadata"]
+    assert holds(new, old)
+
+    ExemplarSet.from_program(program).save(tmp_path / "set.json")
+    exemplars = ExemplarSet.load(tmp_path / "set.json")
+    assert (exemplars.origin, len(exemplars.runners_up)) == (expected["origin"], expected["runners_up"])
+    assert set(prompts_of(exemplars.apply(dspy.Predict(Colour), embedder=embed))) == {expected["prompt"]}
+
+
+@every_program
+def test_a_programs_state_sends_the_same_prompt_in_plain_dspy_and_as_a_set(name):
+    path, plain = SAMPLES / f"programs-v1/{name}.json", dspy.Predict(Colour)
+    loaded = SelfConsistency(plain) if name == "voting" else plain.deepcopy()
+    loaded.load(path)
+    if name == "retrieving":  # plain DSPy keeps the retriever's settings, and cannot run it
+        loaded = ExemplarSet.from_program(loaded).apply(plain, embedder=embed)
+    for program in (loaded, ExemplarSet.load(path).apply(plain, embedder=embed)):
+        assert set(prompts_of(program)) == {EXPECTED[name]["prompt"]}
+
+
+def test_a_set_of_version_2_restores_the_whole_plan_on_a_bare_signature():
+    program = ExemplarSet.load(SAMPLES / "exemplars-v2.json").apply(dspy.Predict("question -> answer"))
+    assert (program.n, program.temperature) == (3, 0.7)
+    assert set(prompts_of(program)) == {EXPECTED["exemplars-v2"]["prompt"]}
+
+
+def test_the_commands_folder_is_still_scored_with_the_same_prompt_and_moved(shotsmith, tmp_path):
+    folder = shutil.copytree(SAMPLES / "command-v1", tmp_path / "out")
+    with Server() as server:
+        ran = shotsmith("eval", write_rows(tmp_path / "new.csv", 3, 99), "--exemplars", folder, *served_by(server))
+        assert shotsmith("transfer", folder, *served_by(server), "--out", "moved").status == ran.status == 0
+    assert EXPECTED["command"]["messages"] in [body["messages"] for body in server.bodies]
+    old, new = (ExemplarSet.load(each / "exemplars.json") for each in (folder, tmp_path / "moved"))
+    assert (new.demos, new.runners_up, new.origin["task"]) == (old.demos, old.runners_up, old.origin["task"])
+
+
 def test_the_pool_is_still_a_trainset():
     pool = Pool.load(SAMPLES / "pool-v1.json")
     assert pool.covered_by
@@ -91,7 +159,7 @@ def test_the_pool_is_still_a_trainset():
 
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_a_file_that_is_cut_short_newer_or_of_another_kind_says_so(name, tmp_path):
-    path, content = tmp_path / name, (SAMPLES / name).read_bytes()
+    path, content = tmp_path / Path(name).name, (SAMPLES / name).read_bytes()
     document = json.loads(content)
     cases = [(content[:end], "cut short") for end in (0, 1, len(content) // 2, len(content) - 2)] + [
         (json.dumps({**document, "version": 99}).encode(), "version 99.*Upgrade"),
