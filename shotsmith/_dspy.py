@@ -1,11 +1,13 @@
 """Every use of DSPy's internals. `tests/test_dspy.py` states what we rely on, to check a new DSPy against."""
 
+# ruff: noqa: F401 (the imports are here for other modules to take)
+
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dspy
 from dspy._vendor.lm15.providers.base import HttpResponse
@@ -28,45 +30,14 @@ from dspy.clients.requests import build_request, generation_options
 from dspy.dsp.utils.settings import thread_local_overrides
 from dspy.lm15 import Response
 from dspy.predict.predict import serialize_object
-from dspy.teleprompt.teleprompt import Teleprompter
 from dspy.utils.callback import BaseCallback, register_callback, unregister_callback
 from dspy.utils.exceptions import is_retryable_lm_error
 from dspy.utils.json_utils import dumps
 
-__all__ = [
-    "EFFORT_THINKING_BUDGETS",
-    "BaseCallback",
-    "CallResult",
-    "HttpResponse",
-    "PreparedCall",
-    "Prompt",
-    "Teleprompter",
-    "adapter_in_force",
-    "apply_output_field_defaults",
-    "build_request",
-    "cache_result",
-    "cached_result",
-    "dumps",
-    "estimate_cost",
-    "finite_seconds",
-    "format_field_value",
-    "generation_options",
-    "is_retryable_lm_error",
-    "model_info",
-    "parse_value",
-    "prompt_to_openai_messages",
-    "rate",
-    "register_callback",
-    "resolve",
-    "response_from_dict",
-    "response_to_dict",
-    "retry_after_seconds",
-    "serialize_for_json",
-    "serialize_object",
-    "stream_progress",
-    "unregister_callback",
-    "user_message",
-]
+if TYPE_CHECKING:  # DSPy ships no types, and under an untyped base a checker would pass any misspelt setting
+    Teleprompter = object
+else:
+    from dspy.teleprompt.teleprompt import Teleprompter
 
 execute, aexecute = execution.execute, execution.aexecute
 """DSPy's own way from a call to its result: its cache, its retries and the engine."""
