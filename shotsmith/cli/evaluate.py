@@ -49,8 +49,10 @@ def command(
     output.say("\n".join([*task.description, f"Model: {options.model}."]))
     options.adapter = options.adapter or adapter_name(saved.adapter)
     with connected(options) as access:
-        compiled = saved.apply(task.program, cache_dir=options.cache_dir)
+        compiled = saved.replace(votes=None).apply(task.program, cache_dir=options.cache_dir)
         programs = {NO_DEMOS: without_demos(task.program), "compiled": compiled}
+        if not was_given(context, "votes"):
+            votes = saved.votes_added_to(task.program)
         if votes > 1:
             programs[f"compiled, {votes} votes"] = SelfConsistency(compiled, n=votes)
         if options.dry_run:

@@ -20,7 +20,7 @@ from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget, Cost
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import content_key
-from shotsmith.programs.self_consistency import SelfConsistency
+from shotsmith.programs.plan import Plan, Votes
 from shotsmith.programs.structure import run_program, with_demos
 
 NO_DEMOS, RANDOM = "no demos", "random demos"
@@ -42,7 +42,7 @@ class _Rotation(dspy.Module):
 
 
 def without_demos(program: dspy.Module) -> dspy.Module:
-    return with_demos(program, {name: [] for name, _ in program.named_predictors()})
+    return Plan.of(program).without_demos().apply(program)
 
 
 class HeldOutTest:
@@ -52,7 +52,8 @@ class HeldOutTest:
         self, task: FileTask, split: Split, access: Access, *, contenders: int, votes: int = 1, **demos: Any
     ) -> None:
         """`demos` are the `k`, `seed` and `max_demo_tokens` of the random sets."""
-        self._task, self._pool, self._access, self._votes = task, split.train[:_RANDOM_POOL], access, votes
+        self._task, self._pool, self._access = task, split.train[:_RANDOM_POOL], access
+        self.votes = Votes(n=votes) if votes > 1 else None
         self.rows = split.test
         quiet: dict[str, Any] = access.as_keywords() | {"progress": False}
         first = demos.pop("seed") * _RANDOM_SETS
@@ -81,8 +82,7 @@ class HeldOutTest:
         blank = without_demos(self._task.program)
         rotation = _Rotation([optimizer.compile(blank, self._pool) for optimizer in self._random])
         programs = {NO_DEMOS: blank, RANDOM: rotation, **contenders}
-        if self._votes > 1:
-            programs = {name: SelfConsistency(program, n=self._votes) for name, program in programs.items()}
+        programs = {name: Plan(demos={}, votes=self.votes).voting(program) for name, program in programs.items()}
         return run_comparison(programs, rows, self._task.metric, self._access)
 
     def _cost_of(self, rows: list[dspy.Example]) -> Estimate:
@@ -110,7 +110,7 @@ def score_and_save(
         out.output.say(_describe(comparison, name, len(test.rows)))
         checked = bool(comparison and comparison.rows) if test.rows else not search.cut_short
     finally:
-        save = functools.partial(save_program, result, spec, checked=checked)
+        save = functools.partial(save_program, result, test.votes, spec, checked=checked)
         out.finish(save, budget, checked=checked, search=search, test=comparison)
 
 

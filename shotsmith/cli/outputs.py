@@ -16,6 +16,7 @@ from shotsmith.oracles.progress import dollars
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.exemplars import ExemplarSet
+from shotsmith.programs.plan import Votes
 from shotsmith.programs.structure import clone
 from shotsmith.storage import read_json, replacing, write_document
 
@@ -106,10 +107,11 @@ def origin_with(origin: dict[str, Any], spec: TaskSpec, *, checked: bool) -> dic
     return {**origin, "checked": checked, "task": spec.model_dump(exclude_none=True)}
 
 
-def save_program(compiled: dspy.Module, spec: TaskSpec, folder: Path, *, checked: bool) -> None:
+def save_program(compiled: dspy.Module, votes: Votes | None, spec: TaskSpec, folder: Path, *, checked: bool) -> None:
+    """The set holds the votes that the program was tested under. Plain DSPy has no way to."""
     exemplars = ExemplarSet.from_program(compiled)
     origin = origin_with(exemplars.origin, spec, checked=checked)
-    exemplars.replace(origin=origin).save(folder / EXEMPLARS_FILE)
+    exemplars.replace(origin=origin, votes=exemplars.votes or votes).save(folder / EXEMPLARS_FILE)
     portable = clone(compiled)
     portable.set_lm(None)  # an LM's settings can hold a key
     portable.save(folder / PROGRAM_FILE)

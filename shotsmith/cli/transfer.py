@@ -45,10 +45,11 @@ def command(
     task.spec.split = split.spec
     output.say("\n".join([*task.description, *split.notes]))
     output.say(f"Target: {options.model}. Training on {len(split.train):,} rows; {len(split.test):,} are held out.\n")
+    source, votes = source.replace(votes=None), source.votes_added_to(task.program)
     with connected(options) as access:
         copied = source.replace(adapter=None).apply(task.program, cache_dir=options.cache_dir)
         k = max(1, *(len(predictor.demos) for predictor in copied.predictors()))
-        test = HeldOutTest(task, split, access, contenders=2, k=k, seed=seed)
+        test = HeldOutTest(task, split, access, contenders=2, votes=votes, k=k, seed=seed)
         checks = checks or min(DEFAULT_CHECKS, test.checks_left or DEFAULT_CHECKS)
         verifier = Transfer.of(task.metric, source, task.program, checks=checks, seed=seed, **access.as_keywords())
         estimate = (verifier.estimate(task.program, split.train) + test.estimate()).within(access.budget)

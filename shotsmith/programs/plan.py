@@ -94,6 +94,10 @@ class Plan(Stored, frozen=True):
             return program
         return SelfConsistency(program, self.votes.n, temperature=self.votes.temperature)
 
+    def votes_added_to(self, program: dspy.Module) -> int:
+        """How many samples `voting` would draw of this program."""
+        return 1 if (voting := self.voting(program)) is program else voting.n
+
     def messages(self, program: dspy.Module, inputs: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
         """The chat messages that each predictor would send for these inputs, if they are all that it needs."""
         return {
@@ -110,10 +114,10 @@ class Plan(Stored, frozen=True):
 
 def _reworded(signature: Any, instructions: str | None, fields: Mapping[str, FieldWording]) -> Any:
     """The same signature, if it has this wording. Labels are given only to a field that is plain text."""
-    if instructions not in (None, signature.instructions):
-        signature = signature.with_instructions(instructions)
+    instructions = signature.instructions if instructions is None else instructions
     for name, field in signature.fields.items():
         if (wording := fields.get(name)) and wording != FieldWording.of(field):
             kind = Literal[tuple(wording.labels)] if wording.labels and field.annotation is str else None
             signature = signature.with_updated_fields(name, kind, prefix=wording.prefix, desc=wording.desc)
-    return signature
+    # Each change dedents the instructions as a docstring. After a blank first line, their own indents stay.
+    return signature if signature.instructions == instructions else signature.with_instructions(f"\n{instructions}")
