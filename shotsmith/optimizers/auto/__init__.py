@@ -1,0 +1,1 @@
+"""Auto: the best plan of any kind for a budget."""
