@@ -27,6 +27,7 @@ class Task(NamedTuple):
     labels: list[str]
     texts: list[str]
     vectors: np.ndarray
+    """For the texts, and then for the labels' names."""
     gold: np.ndarray
     logprobs: dict[str, np.ndarray]
     """By prompt, for the first rows."""
@@ -40,7 +41,7 @@ def recorded(name, data_dir):
     recording = np.load(RECORDINGS / f"{name}.npz")
     rows, logprobs = [*recording["asked"], *recording["pool"]], recording["logprobs"].astype(float)
     texts, asked = [texts[row] for row in rows], len(recording["asked"])
-    vectors = encode_cached(texts, DEFAULT_ENCODER)
+    vectors = encode_cached([*texts, *labels], DEFAULT_ENCODER)
 
     def draw(rng):
         items, test = np.split(rng.permutation(asked), [min(asked * 5 // 8, 105)])
@@ -74,7 +75,7 @@ def simulated(labels, rows, signal, skill, bias, *, ordinal=False, retrieval=1.0
                     seen * np.tanh(2 * places) / 2 + abs(seen) * abs(places) / 8 + rng.normal(0, 0.2, (count, labels))
                 )
             logprobs[name] = seen + rng.normal(0, bias, labels)
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        vectors = np.vstack([vectors / np.linalg.norm(vectors, axis=1, keepdims=True), np.zeros((labels, 96))])
         train, test = np.arange(rows), np.arange(rows, count)
         return Task([*map(str, range(labels))], [""] * count, vectors, gold, logprobs, train, train, test)
 
@@ -94,7 +95,8 @@ SIMULATED = {
 def fitted(task):
     gold = task.gold[task.train]
     texts, right = [task.texts[row] for row in task.train], np.eye(len(task.labels))[gold]
-    return Heads(task.labels, texts, task.vectors[task.train], gold, right, model="replayed")
+    vectors = task.vectors[np.r_[task.train, -len(task.labels) : 0]]
+    return Heads(task.labels, texts, gold, right, model="replayed", embed=lambda _: vectors)
 
 
 def accuracy(task, head, logprobs, probabilities):
@@ -132,14 +134,15 @@ def interval(values):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=[*sorted(p.stem for p in RECORDINGS.glob("*.npz")), *SIMULATED])
     parser.add_argument("--data-dir", type=Path)
     parser.add_argument("--seeds", type=int, default=40)
     parser.add_argument("--checks", type=int, default=105)
     arguments = parser.parse_args()
-    tasks = {path.stem: recorded(path.stem, arguments.data_dir) for path in sorted(RECORDINGS.glob("*.npz"))}
     print("| task | random demos | no model | evidence | Auto | less no model | less random demos | heads chosen |")
     print("|---" * 8 + "|")
-    for name, draw in (tasks | SIMULATED).items():
+    for name in arguments.tasks:
+        draw = SIMULATED.get(name) or recorded(name, arguments.data_dir)
         plain, alone, results = [], [], {"logprobs": [], "label": []}
         for seed in range(arguments.seeds):
             task = draw(np.random.default_rng(seed))

@@ -17,11 +17,14 @@ class Labelled:
         self.vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
         self.texts = [f"row {row} says {row % 7}" for row in range(len(self.gold))]
         self.scores = (np.eye(labels) if payoff is None else np.array(payoff, dtype=float))[self.gold]
-        rows = self.texts[:train], self.vectors[:train], self.gold[:train]
-        self.heads = Heads(self.labels, *rows, self.scores, model="m", embedder=self.embed)
+        self.heads = self.fit(self.scores)
+
+    def fit(self, scores):
+        rows = self.texts[: self.train], self.gold[: self.train]
+        return Heads(self.labels, *rows, scores, model="m", embed=self.embed, embedder=self.embed)
 
     def embed(self, texts):
-        return self.vectors[[int(text.split()[1]) for text in texts]]
+        return np.array([self.vectors[int(text.split()[1])] * text.startswith("row") for text in texts])
 
     def model(self, skill, bias=0.0, *, logprobs=True):
         """A reply for every row, from a model that leans towards the first label by `bias`."""

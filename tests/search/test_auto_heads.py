@@ -34,12 +34,22 @@ def test_the_regressions_left_out_logits_are_near_those_of_a_refit():
     assert np.exp(log_softmax(found)) == pytest.approx(np.exp(log_softmax(np.array(refits))), abs=0.03)
 
 
+def blank(texts):
+    return np.full((len(texts), 4), 0.5)
+
+
+def test_a_label_with_no_rows_is_known_by_its_name():
+    texts, gold = ["pay my bill", "a bill to pay", "my parcel", "the parcel is late"], [0, 0, 1, 1]
+    heads = Heads(["bill", "parcel", "lost_card"], texts, gold, np.eye(3)[gold], model="m", embed=blank)
+    assert heads.fit("classifier", {}).decide("lost card", vector=np.full(4, 0.5)).label == "lost_card"
+
+
 def test_words_are_learnt_when_the_vectors_say_nothing_by_either_solver(monkeypatch):
     gold = np.arange(60) % 2
     texts = [f"ticket {row} about {['refunds', 'parcels'][label]}" for row, label in enumerate(gold)]
-    for most in (60, 40):
+    for most in (99, 40):
         monkeypatch.setattr(classifier, "_MOST_SOLVED", most)
-        heads = Heads(["pay", "post"], texts, np.full((60, 4), 0.5), gold, np.eye(2)[gold], model="m")
+        heads = Heads(["pay", "post"], texts, gold, np.eye(2)[gold], model="m", embed=blank)
         assert heads.classifier_score == 1
         assert heads.fit("classifier", {}).decide("lost parcels", vector=np.full(4, 0.5)).label == "post"
 
@@ -75,8 +85,7 @@ def test_a_costly_mistake_moves_the_decision(kind):
 
 def test_a_function_serves_as_the_table_does():
     task = Labelled(payoff=[[1, 0.5, 0], [0.5, 1, 0.5], [0, 0.5, 1]])
-    rows = task.texts[:200], task.vectors[:200], task.gold[:200]
-    heads = Heads(task.labels, *rows, lambda row, label: task.scores[row, label], model="m", embedder=task.embed)
+    heads = task.fit(lambda row, label: task.scores[row, label])
     assert heads.fit("classifier", {}) == task.heads.fit("classifier", {})
 
 
@@ -92,7 +101,7 @@ def test_no_head_is_credited_for_an_unanswerable_reply():
 def test_odd_rows_and_replies_give_sound_heads(seed):
     rng = np.random.default_rng(seed)
     labels, train = int(rng.choice([2, 3, 12, 13, 40])), int(rng.choice([2, 15, 30]))
-    task = Labelled(seed, labels=labels, train=train, gold=rng.integers(rng.integers(labels) + 1, size=train + 1))
+    task = Labelled(seed, labels=labels, train=train, gold=rng.integers(rng.integers(labels) + 1, size=train + 40))
     replies = task.model(rng.choice([0, 50]), bias=rng.choice([0, 1e3]))
     forms = [lambda reply: reply, lambda reply: reply._replace(logprobs=None), lambda reply: Reply(0.0)]
     forms = forms[rng.integers(3) :]

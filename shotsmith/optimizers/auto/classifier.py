@@ -31,7 +31,7 @@ def fit_classifier(
     vocabulary = _vocabulary(texts, labels)
     columns, values = zip(*(vocabulary.tfidf(ngrams(text)) for text in texts), strict=True)
     parts = np.concatenate(values), np.concatenate(columns), np.cumsum([0, *map(len, columns)])
-    tfidf = sparse.csr_array(parts, shape=(len(texts), vocabulary.hashes.shape[0]))
+    tfidf = sparse.csr_array(parts, shape=(len(texts), vocabulary.hashes.shape[0]), dtype=float)
     dense = np.column_stack([vectors, np.ones(len(texts), dtype=np.float32)])
     targets = OneHotEncoder(categories=[np.arange(labels)]).fit_transform(gold[:, None])
     solve = _by_rows if len(texts) <= _MOST_SOLVED else _by_columns
@@ -85,9 +85,9 @@ def _by_columns(
     dense: np.ndarray, tfidf: sparse.csr_array, targets: sparse.csr_array, left_out: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The same from the products of columns, which take one pass over any number of rows."""
-    batches = ((dense[rows].astype(float), tfidf[rows].astype(float)) for rows in gen_batches(len(dense), _BATCH))
+    batches = ((dense[rows].astype(float), tfidf[rows]) for rows in gen_batches(len(dense), _BATCH))
     upper = sum(np.hstack([block.T @ block, block.T @ words]) for block, words in batches)
-    words = safe_sparse_dot(tfidf.T.astype(float), tfidf, dense_output=True)
+    words = safe_sparse_dot(tfidf.T, tfidf, dense_output=True)
     gram = np.vstack([upper, np.hstack([np.asarray(upper)[:, dense.shape[1] :].T, words])])
     totals = np.vstack([(targets.T @ dense).T, (tfidf.T @ targets).toarray()])
     rows, wanted = np.hstack([dense[left_out], tfidf[left_out].toarray()]), targets[left_out].toarray()

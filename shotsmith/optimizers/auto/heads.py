@@ -62,20 +62,21 @@ class Heads:
     """The heads that can be fitted on some training rows. Rows and labels are known by their positions.
 
     Args:
-        vectors: The texts' unit-length embeddings, from `embedder`.
         scores: The metric's value for answering a label on a row, as a table `[row, label]` or a function.
         model: The name of the model whose replies will be given.
+        embed: From texts to unit vectors, as `embedder` gives them. The place for a cache.
+        embedder: What a head will embed its inputs with.
     """
 
     def __init__(
         self,
         labels: Sequence[str],
         texts: Sequence[str],
-        vectors: np.ndarray,
         gold: Sequence[int] | np.ndarray,
         scores: np.ndarray | Callable[[int, int], float],
         *,
         model: str,
+        embed: Callable[[list[str]], np.ndarray],
         embedder: Embedder = DEFAULT_ENCODER,
     ) -> None:
         self._labels, self._gold, self._model = tuple(labels), np.asarray(gold), model
@@ -84,7 +85,9 @@ class Heads:
         items = np.sort(order[:_MOST_ITEMS])
         self.items: list[int] = items.tolist()
         """The rows whose replies can be used: those for which the classifier has a leave-one-out prediction."""
-        self._classifier, logits = fit_classifier(texts, vectors, self._gold, len(labels), items, embedder)
+        # Each label's name is one more row, which counts for much where a label has few.
+        texts, taught = [*texts, *(label.replace("_", " ") for label in labels)], np.r_[gold, : len(labels)]
+        self._classifier, logits = fit_classifier(texts, embed(texts), taught, len(labels), items, embedder)
         self._logits = dict(zip(self.items, logits, strict=True))
         self._frequencies = np.log(np.bincount(self._gold, minlength=len(labels)) + 1.0)
         self._payoff = self._mean_scores(order)
