@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pydantic
@@ -6,6 +7,8 @@ import pytest
 from labelled import Labelled, first
 
 from shotsmith.errors import InputError, ModelError
+from shotsmith.models.encoder import DEFAULT_ENCODER, encode
+from shotsmith.optimizers.auto.heads import Heads
 from shotsmith.programs.classifier import ngrams
 from shotsmith.programs.head import Head
 
@@ -75,3 +78,11 @@ def test_any_text_gets_probabilities(task, text):
 def test_stored_hashes_keep_their_meaning():
     assert ngrams("Hi") == ngrams(" hi ") == [1207182433, 1581688737, 3633523372]
     assert set(ngrams("退款还没到")) & set(ngrams("我要退款"))
+
+
+def test_a_loaded_head_embeds_new_texts_with_the_real_encoder():
+    texts = ["I was charged twice", "Send me the invoice", "My parcel is late", "The courier never came"]
+    gold, embed = [0, 0, 1, 1], partial(encode, embedder=DEFAULT_ENCODER)
+    heads = Heads(["billing", "shipping"], texts, gold, np.eye(2)[gold], model="m", embed=embed)
+    head = Head.model_validate_json(heads.fit("classifier", {}).model_dump_json())
+    assert [head.decide(text).label for text in ("Wrong payment amount", "Package not delivered")] == [*head.labels]

@@ -164,7 +164,7 @@ class Heads:
 
     def _regress(self, replies: Mapping[int, Reply], logprobs: bool, *, stacks: bool) -> tuple[Weights, np.ndarray]:
         size, rows = len(self._labels), list(replies)
-        chosen = np.eye(size)[[reply.label for reply in replies.values()]]
+        chosen = np.eye(size)[np.array([reply.label for reply in replies.values()], dtype=int)]
         features = reply_features(np.array([reply.logprobs for reply in replies.values()])) if logprobs else chosen
         usual = features.sum(axis=0) / max(len(rows), 1)
         (centred, centred_unit), (raw, raw_unit) = _standardised(features - usual), _standardised(features)
