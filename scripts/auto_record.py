@@ -1,6 +1,7 @@
 """Record a local model's label log-probabilities under each kind of prompt, for `auto_replay.py`.
 
-python scripts/auto_record.py --data-dir DATA trec sst2 tickets
+python scripts/auto_record.py --data-dir DATA trec
+python scripts/auto_record.py --data-dir DATA sst2 --rows 160 --prompts 3
 
 Only training rows are read, and only numbers and row positions are written.
 """
