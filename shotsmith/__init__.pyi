@@ -1,5 +1,6 @@
 from .errors import ShotsmithError as ShotsmithError
 from .models.local import LocalLM as LocalLM
+from .optimizers.auto.optimizer import Auto as Auto
 from .optimizers.explora.optimizer import Explora as Explora
 from .optimizers.feeder.optimizer import Feeder as Feeder
 from .optimizers.feeder.pool import Pool as Pool

@@ -28,10 +28,15 @@ def run(
     file: File,
     options: ModelOptions,
     task_options: TaskOptions,
-    optimizer: Annotated[str, Option(help="race, explora or feeder.")] = "race",
-    k: Annotated[str, Option("--k", "-k", help="Demos in a prompt, or 'auto' for Race to search the size.")] = "6",
+    optimizer: Annotated[str, Option(help="auto, race, explora or feeder.")] = "auto",
+    static: Annotated[
+        bool, Option("--static", help="Keep Auto to what plain DSPy loads: no retrieval, no head.")
+    ] = False,
+    k: Annotated[
+        str | None, Option("--k", "-k", help="Demos in a prompt, or 'auto'.  [default: auto for Auto, else 6]")
+    ] = None,
     checks: Annotated[
-        int | None, Option(min=1, help="The checks that Race plans for.  [default: 1,000, or what the caps afford]")
+        int | None, Option(min=1, help="The checks to plan for.  [default: 1,000, or what the caps afford]")
     ] = None,
     retriever: Retriever = None,
     max_demo_tokens: MaxDemoTokens = None,
@@ -40,13 +45,13 @@ def run(
     seed: Seed = 0,
     out: Out = OUT,
 ) -> None:
-    """Find the best demos for a file of labelled rows, and test them on rows held out."""
+    """Find the best plan for a file of labelled rows, and test it on rows held out."""
     from shotsmith.cli.held_out import HeldOutTest, score_and_save
     from shotsmith.cli.models import connected, shared_budget
     from shotsmith.cli.outputs import COMPILED_FILES, OutFolder
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
-    from shotsmith.programs.exemplars import ExemplarSet
+    from shotsmith.programs.plan import Plan
 
     output = Output(options.as_json)
     folder = OutFolder(out, COMPILED_FILES, output)
@@ -57,11 +62,14 @@ def run(
     output.say("\n".join(task.description))
     output.say(f"Model: {options.model}. Training on {len(train):,} rows; {len(split.test):,} are held out.\n")
     demos = {"k": _size(k, optimizer), "seed": seed, "max_demo_tokens": max_demo_tokens}
+    if static and retriever:
+        raise InputError("--static keeps to what plain DSPy loads, which cannot retrieve. Leave out --retriever.")
+    may_be_more = bool(retriever) or (optimizer.lower() == "auto" and not static)
     with connected(options) as access:
         random_demos = demos | {"k": demos["k"] or min(6, len(train))}
-        test = HeldOutTest(task, split, access, contenders=2 if retriever else 1, votes=votes, **random_demos)
+        test = HeldOutTest(task, split, access, contenders=1 + may_be_more, votes=votes, **random_demos)
         settings = demos | {"retriever": retriever}
-        search = _optimizer(optimizer, task.metric, checks, test.checks_left, settings | access.as_keywords())
+        search = _optimizer(optimizer, static, task.metric, checks, test.checks_left, settings | access.as_keywords())
         estimate = (search.estimate(task.program, train) + test.estimate()).within(access.budget)
         if options.dry_run:
             output.estimate(estimate)
@@ -70,9 +78,8 @@ def run(
         folder.require_writable()
         compiled = search.compile(task.program, train)
         programs = {"compiled": compiled}
-        if retriever:
-            static = ExemplarSet(demos=ExemplarSet.from_program(compiled).demos).apply(compiled)
-            programs = {"static set": static, **programs}
+        if (plan := Plan.of(compiled)) != plan.static():
+            programs = {"static part": plan.static().apply(compiled), **programs}
         assert search.report
         score_and_save(test, programs, search.report, task.spec, folder, budget)
 
@@ -80,27 +87,34 @@ def run(
 command = with_option_groups(run)
 
 
-def _size(k: str, optimizer: str) -> int | None:
-    if k.lower() == "auto" and optimizer.lower() == "race":
+def _size(k: str | None, optimizer: str) -> int | None:
+    k = k or ("auto" if optimizer.lower() == "auto" else "6")
+    if k.lower() == "auto" and optimizer.lower() in ("auto", "race"):
         return None
     if not k.isdecimal() or int(k) < 1:
-        raise InputError(f"--k is {k!r}. Give a whole number of 1 or more or, with Race, 'auto'.")
+        raise InputError(f"--k is {k!r}. Give a whole number of 1 or more or, with Auto or Race, 'auto'.")
     return int(k)
 
 
-def _optimizer(name: str, metric: Any, checks: int | None, affordable: int | None, settings: Any) -> "Optimizer":
+def _optimizer(
+    name: str, static: bool, metric: Any, checks: int | None, affordable: int | None, settings: Any
+) -> "Optimizer":
+    from shotsmith.optimizers.auto.optimizer import Auto
     from shotsmith.optimizers.base import MOST_CHECKS
     from shotsmith.optimizers.explora.optimizer import Explora
     from shotsmith.optimizers.feeder.optimizer import Feeder
     from shotsmith.optimizers.race.optimizer import DEFAULT_CHECKS, Race
 
+    planned = checks or min(affordable or DEFAULT_CHECKS, MOST_CHECKS)
     match name.lower():
+        case "auto":
+            return Auto(metric, checks=planned, static=static, **settings)
         case "race":
-            return Race(metric, checks=checks or min(affordable or DEFAULT_CHECKS, MOST_CHECKS), **settings)
+            return Race(metric, checks=planned, **settings)
         case "explora":
             return Explora(metric, checks=checks or affordable, **settings)
         case "feeder" if checks is None:
             return Feeder(metric, **settings)
         case "feeder":
             raise InputError("Feeder's checks follow from the rows, so --checks has no use. Use --max-calls.")
-    raise InputError(f"--optimizer is {name!r}. Choose race, explora or feeder.")
+    raise InputError(f"--optimizer is {name!r}. Choose auto, race, explora or feeder.")

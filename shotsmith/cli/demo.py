@@ -7,6 +7,7 @@ from shotsmith.cli.options import OUT, ModelOptions, Out, Seed, TaskOptions, wit
 from shotsmith.cli.terminal import Output
 
 SAMPLE = Path(__file__).with_name("tickets.csv")
+_CHECKS = 150
 
 
 @with_option_groups
@@ -14,4 +15,4 @@ def command(options: ModelOptions, seed: Seed = 0, out: Out = OUT) -> None:
     """Watch a small local model learn to route support tickets. It needs no key."""
     Output(options.as_json).say("Routing a sample of made-up, model-labelled support tickets.")
     task = TaskOptions(instructions="Route each support ticket to a team.")
-    compile.run(SAMPLE, options, task, seed=seed, out=out)
+    compile.run(SAMPLE, options, task, checks=_CHECKS, seed=seed, out=out)

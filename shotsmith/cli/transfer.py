@@ -31,7 +31,7 @@ def command(
     from shotsmith.cli.spec import TaskSpec
     from shotsmith.cli.splits import UsedRows, hold_out
     from shotsmith.cli.task import load_task
-    from shotsmith.optimizers.transfer import DEFAULT_CHECKS, Transfer
+    from shotsmith.optimizers.transfer import DEFAULT_CHECKS, verifier
     from shotsmith.programs.exemplars import ExemplarSet
 
     output, source = Output(options.as_json), ExemplarSet.load(exemplars_path(exemplars))
@@ -47,20 +47,23 @@ def command(
     output.say(f"Target: {options.model}. Training on {len(split.train):,} rows; {len(split.test):,} are held out.\n")
     source, votes = source.replace(votes=None), source.votes_added_to(task.program)
     with connected(options) as access:
-        copied = source.replace(adapter=None).apply(task.program, cache_dir=options.cache_dir)
+        assert access.lm
+        copied = (
+            source.for_model(access.lm.model).replace(adapter=None).apply(task.program, cache_dir=options.cache_dir)
+        )
         k = max(1, *(len(predictor.demos) for predictor in copied.predictors()))
         test = HeldOutTest(task, split, access, contenders=2, votes=votes, k=k, seed=seed)
         checks = checks or min(DEFAULT_CHECKS, test.checks_left or DEFAULT_CHECKS)
-        verifier = Transfer.of(task.metric, source, task.program, checks=checks, seed=seed, **access.as_keywords())
-        estimate = (verifier.estimate(task.program, split.train) + test.estimate()).within(access.budget)
+        search = verifier(task.metric, source, task.program, checks=checks, seed=seed, **access.as_keywords())
+        estimate = (search.estimate(task.program, split.train) + test.estimate()).within(access.budget)
         if options.dry_run:
             output.estimate(estimate)
             return
         budget = shared_budget(access, estimate)
         folder.require_writable()
-        moved = verifier.compile(task.program, split.train)
-        assert verifier.report
-        score_and_save(test, {"copied": copied, "verified": moved}, verifier.report, task.spec, folder, budget)
+        moved = search.compile(task.program, split.train)
+        assert search.report
+        score_and_save(test, {"copied": copied, "verified": moved}, search.report, task.spec, folder, budget)
 
 
 def _copy(source: "ExemplarSet", options: ModelOptions, folder: "OutFolder") -> None:

@@ -17,7 +17,7 @@ from shotsmith.programs.structure import answer_fields
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """The labels that some rows have. There are none, and no field, if no output is a closed set."""
+    """Those that an output's type allows, or else that the rows have. There are none if no output is a closed set."""
 
     field: str | None = None
     spellings: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -34,6 +34,7 @@ class Labels:
                     continue
                 values, optional = [each[name] for each in examples if name in each], allows_none(annotation)
                 texts = [label_text(value) for value in values if optional or value is not None]
+                texts += map(label_text, closed_set(annotation) or ())
                 # However often None is the answer, it does not make the other answers labels.
                 counts = Counter(normalised(label_text(value)) for value in values if value is not None)
                 if not is_text or (counts and is_closed_set(counts, name)):

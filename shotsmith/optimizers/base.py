@@ -80,6 +80,8 @@ class Optimizer(Teleprompter):
 
     default_checks: ClassVar[float] = math.inf
     """What a run plans for with no `checks` and no budget. A search that has such a figure follows a budget."""
+    usual_k: ClassVar[int] = 5
+    """The size of a set where `k` is None."""
     confirms: ClassVar[bool] = True
     validation_size = 0
     """The most rows that the search checks its candidates on."""
@@ -125,7 +127,9 @@ class Optimizer(Teleprompter):
                 verdict.confirm(allowance.for_confirmation(evaluate.checks, evaluate.affordable()))
         report = self._report(problem, evaluator)
         plan = verdict.conclude(report) if self.confirms else ranking[0]
-        report.describe(plan, evaluate.scores(plan, problem.validation + problem.set_aside), problem.labels)
+        report.describe(
+            plan, evaluate.scores(plan, problem.train + problem.validation + problem.set_aside), problem.labels
+        )
         exemplars = ExemplarSet(
             **dict(plan),
             adapter=type(current_adapter()).__name__,
@@ -177,7 +181,7 @@ class Optimizer(Teleprompter):
             teacher=teacher,
             train=train,
             validation=given or [],
-            k=int(self.k or type(self).k or 1),
+            k=int(self.k or self.usual_k),
             max_length=self.max_demo_tokens or math.inf,
             threshold=self.metric_threshold,
             retriever=self.retriever,
@@ -186,6 +190,8 @@ class Optimizer(Teleprompter):
             seed=self.seed,
             notes=notes,
         )
+        for name, head in problem.current.heads.items():
+            head.require_model(self.access.models_of(chosen[name])[0].model)
         if self.retriever in uncertainty.METHODS and not problem.labels:
             raise InputError(
                 f"retriever={self.retriever!r} needs a closed set of labels, and these answers are free text. "

@@ -142,10 +142,10 @@ class ExemplarPool:
             raise InputError(f"k={k} is larger than the pool of {len(exemplars)} demos. Lower k, or add rows.")
         raise InputError(f"No {k} of these demos fit in max_demo_tokens={bound}. Raise it, or lower k.")
 
-    def random_set(self, rng: np.random.Generator) -> Demos:
+    def random_set(self, rng: np.random.Generator, k: int | None = None) -> Demos:
         """`k` random exemplars, or as many as fit."""
         lengths, bound = self.lengths, self._problem.max_length
-        size = int((np.sort(lengths)[: self._problem.k].cumsum() <= bound).sum())
+        size = int((np.sort(lengths)[: k or self._problem.k].cumsum() <= bound).sum())
         return grow(len(self), size, lambda _, allowed: rng.choice(allowed), lengths, bound)
 
     def covering(self, ids: Demos) -> Demos:

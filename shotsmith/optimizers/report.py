@@ -9,10 +9,14 @@ import dspy
 
 from shotsmith.data.labels import Labels
 from shotsmith.data.rows import listed
+from shotsmith.oracles.progress import dollars
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.plan import Plan
 
+STATIC = "the static demos"
 _DETAILS = {
+    "chosen": "The search chose {}.",
+    "no_model": "With no model at all, a light classifier of the input scores {score:.3f} on {rows:,} rows.",
     "pool": "Pool: {kept:,} of {of:,} rows kept.",
     "bootstrapped": "Bootstrapping: the teacher was right on {right:,} of {of:,} rows.",
     "audit": "Audit: {right:,} of {checked:,} removed rows are right with the kept rows that stand for them.",
@@ -58,12 +62,13 @@ class Report(Spending):
             lines.append(f"Selection score: {self.score:.3f} on {self.items} validation rows (not a held-out score).")
         lines += [
             f"  The winner scores {score + self.gains[name]:.3f} where {name} score {score:.3f}."
+            + " They are all that plain DSPy would load." * (name == STATIC)
             for name, score in self.baselines.items()
         ]
         lines += filter(None, [self.verdict])
         if self.labels_left_out:
             lines.append(f"Labels with no demo: {listed(self.labels_left_out, most=50)}.")
-        lines += [_detail(name, value) for name, value in self.details.items()]
+        lines += [_detail(name, value) for name, value in self.details.items() if value != []]
         return "\n".join(lines + self._closing_lines())
 
 
@@ -74,9 +79,27 @@ def attach(report: Report, program: dspy.Module) -> dspy.Module:
 
 
 def _detail(name: str, value: Any) -> str:
+    if name == "plans":
+        return "\n".join(["Plans tried, with the estimated cost of 1,000 predictions:", *map(_plan_line, value)])
+    if name == "parts":
+        steps = zip([None, *value], value, strict=False)
+        return "\n".join(["What each part added, on the rows that chose it:", *(_part_line(*step) for step in steps)])
     if name not in _DETAILS:
         return f"{name.replace('_', ' ').capitalize()}: {_shown(value)}."
     return _DETAILS[name].format(**value) if isinstance(value, dict) else _DETAILS[name].format(value)
+
+
+def _scored(entry: dict[str, Any]) -> str:
+    return f"  {entry['score']:.3f} on {entry['rows']:>4,} rows: {entry['plan']}"
+
+
+def _plan_line(entry: dict[str, Any]) -> str:
+    cost = entry["cost_per_1000"]
+    return f"{_scored(entry)} ({cost['tokens']:,} tokens, {dollars(cost['usd'])})"
+
+
+def _part_line(before: dict[str, Any] | None, entry: dict[str, Any]) -> str:
+    return _scored(entry) + (f" ({entry['score'] - before['score']:+.3f})" if before else "")
 
 
 def _shown(value: Any) -> str:

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import dspy
 import numpy as np
 
 from shotsmith.data.rows import Row
+from shotsmith.errors import ModelError
 from shotsmith.optimizers.allowance import Allowance, checks_within
 from shotsmith.optimizers.problem import Problem
 from shotsmith.optimizers.trials import Scores
@@ -18,7 +20,7 @@ from shotsmith.oracles.evaluator import Evaluator
 from shotsmith.oracles.metric import filled
 from shotsmith.oracles.requests.budget import BudgetExhaustedError, Cost
 from shotsmith.programs.plan import Plan
-from shotsmith.programs.probabilities import label_logprobs
+from shotsmith.programs.probabilities import label_logprobs, logprob_settings
 
 _TIE_BREAK = 1e-9  # puts no answer below an answer that scores 0
 
@@ -44,6 +46,7 @@ class Scorer:
         """With the budget that is in force."""
         self._teacher = evaluator.admit(problem.teacher or problem.student, own_models=problem.teacher is not None)
         self._variants: dict[Plan, Variant] = {}
+        self._settings: dict[str, dict[str, Any]] = {}
         self._variant(problem.blank)  # a model of unknown price is refused before the teacher is paid
         self._results: dict[Plan, dict[str, Result]] = {}
         self._extremes = (0.0, 0.0)
@@ -74,6 +77,9 @@ class Scorer:
         """None if that check has not been made."""
         return self._results.get(plan, {}).get(row.key)
 
+    def logprobs(self, plan: Plan, row: Row) -> np.ndarray | None:
+        return self._results[plan][row.key].logprobs
+
     def scores(self, plan: Plan, rows: Sequence[Row]) -> dict[str, float]:
         """What a plan has scored so far on those of the rows that it has had, by their keys."""
         results = self._results.get(plan, {})
@@ -93,11 +99,30 @@ class Scorer:
         """Run the teacher on each row, and `record` its traced outcome by the row's index."""
         self._evaluator.run([Check(self._teacher, row) for row in rows], record, traced=True)
 
+    def ask_for_logprobs(self, name: str, lm: dspy.BaseLM, plan: Plan, row: Row, metric: Callable[..., Any]) -> None:
+        """From now on this predictor asks for log-probabilities, unless one check shows that its server refuses."""
+        self._settings[name], self._variants = logprob_settings(lm), {}
+        if not self._settings[name]:
+            return
+        try:
+            # A run of its own, since a refusal ends a run. Its reply is cached for this one.
+            with Evaluator.open(metric, dataclasses.replace(self.access, progress=False), "") as trial:
+                trial.outcomes([Check(self._variant(plan), row)])
+        except ModelError:
+            self._settings, self._variants = {}, {}
+
+    def assume(self, plan: Plan, scores: Mapping[str, float]) -> None:
+        """Take these cross-validated scores, by row key, for a plan that was fitted on those rows."""
+        assumed = {key: Result(score, -1, None, math.nan) for key, score in scores.items()}
+        self._results.setdefault(plan, assumed)  # a plan with no head has its own
+
     def _variant(self, plan: Plan) -> Variant:
         """Plans that differ only in their demos share one copy of the program."""
         frame = plan.replace(demos={name: [] for name in plan.demos})
         if frame not in self._variants:
             program = frame.apply(self._problem.student, cache_dir=self._problem.cache_dir)
+            for name, predictor in program.named_predictors():
+                predictor.config = self._settings.get(name, {}) | predictor.config
             self._variants[frame] = self._evaluator.admit(program)
         return self._variants[frame].using(plan.demos)
 

@@ -8,6 +8,7 @@ import dspy
 import numpy as np
 
 from shotsmith.errors import InputError
+from shotsmith.optimizers.auto.optimizer import Auto
 from shotsmith.optimizers.bootstrap import Exemplar
 from shotsmith.optimizers.exemplar_pool import ExemplarPool
 from shotsmith.optimizers.problem import NO_DEMOS, Problem
@@ -43,10 +44,10 @@ def transfer(
 
     With no rows the winner is copied, unverified. With a `valset`, the source's best sets race fresh ones on the
     target, for 200 checks or what `budget` affords. Fresh demos come from `trainset`. Given only one of the two, it is
-    split. A source that retrieves keeps its pool.
+    split. A source that retrieves keeps its pool. One that `Auto` made is searched by `Auto`, which refits its head.
 
     Returns a program with a `report` and no LM bound to it. Given a set and no `program`, it returns a set.
-    `settings` are `Race`'s.
+    `settings` are `Race`'s or `Auto`'s.
     """
     if not isinstance(to, dspy.BaseLM):
         raise InputError(f"to is {to!r}. Give a model object, such as dspy.LM('openai/gpt-6-luna').")
@@ -60,16 +61,18 @@ def transfer(
         return _copy(source, program, to, settings)
     if metric is None or program is None:
         raise InputError("Checking a transfer on rows needs metric=, and program= if the source is a set.")
-    verifier = Transfer.of(metric, source, program, lm=to, budget=budget, **settings)
+    optimizer = verifier(metric, source, program, lm=to, budget=budget, **settings)
     if trainset is None:
         trainset, valset = valset, None
-    return verifier.compile(program, trainset, valset=valset)
+    return optimizer.compile(program, trainset, valset=valset)
 
 
 def _copy(source: ExemplarSet, program: dspy.Module | None, to: dspy.BaseLM, settings: dict[str, Any]) -> Any:
     verdict = f"Copied unverified: these demos were never tried on {to.model}. Give a valset to check them."
+    if source.for_model(to.model).heads != source.heads:
+        verdict += " The head was fitted on another model's replies, so it is left out until then."
     logger.warning(verdict)
-    moved = source.replace(origin={**source.origin, "copied_unverified_to": to.model})
+    moved = source.for_model(to.model).replace(origin={**source.origin, "copied_unverified_to": to.model})
     if program is None:
         return moved
     applied = moved.apply(_unbound(program), embedder=settings.get("embedder"), cache_dir=settings.get("cache_dir"))
@@ -84,38 +87,62 @@ def _unbound(program: dspy.Module) -> dspy.Module:
     return copy
 
 
+def verifier(metric: Callable[..., Any], source: ExemplarSet, program: dspy.Module, **settings: Any) -> Race:
+    """The optimizer that checks `source` on the model `lm`. Its settings are the source's, where none are given."""
+    by_auto = bool(source.heads) or str(source.origin.get("optimizer")).startswith("Auto")
+    source = source.fitted_to(source.voting(program), settings.get("embedder")).for_model(settings["lm"].model)
+    if not Access(budget=settings.get("budget")).is_capped:
+        settings["checks"] = settings.get("checks") or DEFAULT_CHECKS
+    for spec in source.retrieval.values():
+        settings["embedder"] = spec.usable_embedder()
+    if by_auto:
+        chosen = source.origin.get("settings", {})
+        own = {
+            name: chosen[name] for name in ("k", "static", "retriever", "max_demo_tokens", "embedder") if name in chosen
+        }
+        return AutoTransfer(metric, source=source, **own | settings)
+    if not (sets := _sets_of(source)):
+        raise InputError("The source has no demos to transfer. Compile it first.")
+    own = {"k": max(map(len, sets[0].values())), "predictors": [name for name, demos in sets[0].items() if demos]}
+    own["retriever"] = next((spec.method for spec in source.retrieval.values()), None)
+    return Transfer(metric, source=source, **own | settings)
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
-class Transfer(Race):
-    """A race that starts from another model's best sets. Its baselines are the plain copy and random demos."""
+class _FromSource(Race):
+    """Starts from the plain copy of another model's plan, which is returned if it is ahead."""
 
     source: ExemplarSet
-
-    @classmethod
-    def of(cls, metric: Callable[..., Any], source: ExemplarSet, program: dspy.Module, **settings: Any) -> "Transfer":
-        """With the source's size, predictors and retriever, where `settings` give none."""
-        source = source.fitted_to(source.voting(program), settings.get("embedder"))
-        if not (sets := _sets_of(source)):
-            raise InputError("The source has no demos to transfer. Compile it first.")
-        own: dict[str, Any] = {"k": max(map(len, sets[0].values())), "predictors": [n for n in sets[0] if sets[0][n]]}
-        for spec in source.retrieval.values():
-            own["retriever"], settings["embedder"] = spec.method, spec.usable_embedder()
-        if not Access(budget=settings.get("budget")).is_capped:
-            settings["checks"] = settings.get("checks") or DEFAULT_CHECKS
-        return cls(metric, source=source, **own | settings)
-
-    @property
-    def _fewest_demos(self) -> int:
-        return 0  # the source's demos make up the pool
 
     def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
         copied = self.source.apply_unchecked(self.source.voting(_unbound(student)), self.cache_dir)
         # Traces are bootstrapped from the program as it is without the source's demos.
         teacher = Plan.of(copied).without_demos().apply(copied) if teacher is None else teacher
         problem = super()._read(copied, trainset, valset, teacher)
+        problem.keep = "never" if problem.keep == "never" else "if ahead"
+        problem.baselines = {COPIED: problem.current, NO_DEMOS: problem.blank}
+        problem.details["source"] = self.source.origin.get("model", "unknown")
+        return problem
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class AutoTransfer(Auto, _FromSource):
+    """The source's prompt is the first candidate, and every head is fitted afresh on the target's replies."""
+
+
+class Transfer(_FromSource):
+    """A race that starts from another model's best sets, and that also measures random demos."""
+
+    @property
+    def _fewest_demos(self) -> int:
+        return 0  # the source's demos make up the pool
+
+    def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
+        problem = super()._read(student, trainset, valset, teacher)
         method = next((spec.method for spec in problem.current.retrieval.values()), None)
-        may_stay = problem.keep != "never" and method == self.retriever and self.k in (None, problem.current.size)
-        problem.keep = "if ahead" if may_stay else "never"
-        problem.baselines = {COPIED: problem.current, NO_DEMOS: problem.blank, RANDOM: problem.blank}
+        if method != self.retriever or self.k not in (None, problem.current.size):
+            problem.keep = "never"  # the copy is not what was asked for
+        problem.baselines[RANDOM] = problem.blank  # until there is a pool
         return problem
 
     def search(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
@@ -128,13 +155,13 @@ class Transfer(Race):
         problem.retriever = None if inherited else problem.retriever
         given, starts = self._exemplars(problem)
         pool = ExemplarPool(problem, evaluate, given)
+        self._fill(pool, problem, evaluate)
         for best, *others in pool.ranked_plans(self._race(pool, problem, evaluate, rng, starts)):
             # Each row gets a random set of its own, so that their mean is that of random demos in general.
             fresh = range(len(given) if len(pool) - len(given) > problem.k else 0, len(pool))
             problem.baselines[RANDOM] = problem.blank.replace(retrieval=pool.retrieval(fresh, "random", problem.k))
             name, demos = max(best.demos.items(), key=lambda entry: len(entry[1]))
             kept = sum(any(demo is each.demos.get(name) for each in given) for demo in demos)
-            problem.details["source"] = self.source.origin.get("model", "unknown")
             problem.details["demos_from_the_source"] = f"{kept} of {len(demos)}"
             yield [best.replace(retrieval=inherited or best.retrieval), *others]
 

@@ -42,8 +42,8 @@ def _distributions(problem: Problem, evaluate: Scorer, wording: str, rows: Seque
     table = np.full((len(rows), len(problem.labels)), 1e-3)  # no zeros, which would make a divergence infinite
     unknown = []
     for index, row in enumerate(rows):
-        if (result := evaluate.result(plan, row)) and result.logprobs is not None:
-            table[index] += special.softmax(result.logprobs)
+        if (logprobs := evaluate.logprobs(plan, row)) is not None:
+            table[index] += special.softmax(logprobs)
         else:
             unknown.append(index)
     samples = evaluate.sample(plan, [rows[index] for index in unknown], _SAMPLES)

@@ -7,12 +7,11 @@ import numpy as np
 from shotsmith.data.rows import Row
 from shotsmith.optimizers.confirmation import REUSED_ROWS, confirm, is_gain
 from shotsmith.optimizers.problem import NO_DEMOS, Problem
-from shotsmith.optimizers.report import Report
+from shotsmith.optimizers.report import STATIC, Report
 from shotsmith.optimizers.scorer import Scorer
 from shotsmith.oracles.spending import logger
 from shotsmith.programs.plan import Plan
 
-STATIC = "the static demos"
 _ROUNDING = 1e-12
 _SECOND_CHANCE = 4  # no demos must win as if chosen among this many, so that they add little to the false gains
 
@@ -23,8 +22,11 @@ class Verdict:
         self._baselines = problem.baselines | ({STATIC: winner.static()} if winner != winner.static() else {})
         self._rows, self._chosen_among = problem.set_aside, 1
         if not problem.set_aside:
-            seen = evaluate.scores(winner, problem.validation)
-            self._rows = sorted(problem.validation, key=lambda row: row.key not in seen)[:REUSED_ROWS]
+            everything = problem.validation + problem.train
+            seen = evaluate.scores(winner, everything)
+            # A head has learned the rows, so only its cross-validated scores count.
+            rows = [row for row in everything if row.key in seen] if winner.heads else problem.validation
+            self._rows = sorted(rows, key=lambda row: row.key not in seen)[:REUSED_ROWS]
             self._chosen_among = max(1, evaluate.plans_tried_on(problem.validation))
 
     def confirm(self, checks: float) -> None:

@@ -211,7 +211,7 @@ def _rehearsed(program: dspy.Module, row: Row, metric: Callable[..., Any], acces
     return dry_run.estimate
 
 
-def _static(program: dspy.Module, row: Row, access: Access) -> Estimate:
+def cost_from_signatures(program: dspy.Module, row: Row, access: Access) -> Estimate:
     """The cost of one check if each predictor is called once for each vote. None of the user's code is run."""
     voters = [module for module in modules_of(program) if isinstance(module, SelfConsistency)]
     total = Estimate(Cost(), Cost())
@@ -238,6 +238,13 @@ def error_of_metric(program: dspy.Module, row: Row, metric: Callable[..., Any], 
     return _without_sending(dry_run, lambda: Metric(metric)(row.example, prediction))
 
 
+def metric_is_free(metric: Callable[..., Any], row: Row, prediction: dspy.Prediction, access: Access) -> bool:
+    """Whether the metric scores this prediction with no error and no call to a model."""
+    dry_run = _DryRun(row := own_copy(row), access)
+    error = _without_sending(dry_run, lambda: Metric(metric)(row.example, prediction))
+    return error is None and not dry_run.estimate.calls
+
+
 @contextlib.contextmanager
 def rehearsals(allowed: bool = True) -> Iterator[None]:
     """Inside, estimates may run the user's code on made-up replies, or may not. The outermost of these decides.
@@ -252,7 +259,11 @@ def rehearsals(allowed: bool = True) -> Iterator[None]:
 
 
 def cost_on_row(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
-    return _rehearsed(program, row, metric, access) if _rehearsing.get(False) else _static(program, row, access)
+    return (
+        _rehearsed(program, row, metric, access)
+        if _rehearsing.get(False)
+        else cost_from_signatures(program, row, access)
+    )
 
 
 def cost_of_a_check(

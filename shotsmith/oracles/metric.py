@@ -4,12 +4,14 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import dspy
 import numpy as np
 
 from shotsmith.errors import InputError
+from shotsmith.oracles.requests.threads import in_background
 
 
 class Metric:
@@ -34,7 +36,9 @@ class Metric:
     def __call__(self, example: dspy.Example, prediction: Any, trace: list[Any] | None = None) -> Any:
         arguments = [example, prediction, *([trace] if self._takes_trace else [])]
         result = self.function(*arguments, *[None] * (self._required - len(arguments)))
-        return asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
+        if not inspect.isawaitable(result):
+            return result
+        return in_background(lambda: asyncio.run(_awaited(result)), Future()).result()  # this thread may have a loop
 
 
 def as_score(result: Any) -> float | None:

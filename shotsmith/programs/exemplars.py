@@ -10,6 +10,7 @@ from shotsmith.errors import InputError
 from shotsmith.models.encoder import Embedder
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.demos import Demo, restored
+from shotsmith.programs.headed_predict import STATE_KEY as HEAD_KEY
 from shotsmith.programs.plan import Plan
 from shotsmith.programs.retrieval import STATE_KEY
 from shotsmith.programs.structure import counterparts
@@ -17,11 +18,11 @@ from shotsmith.storage import PathLike, content_of, read_json, write_document
 
 _KIND, _VERSION = "exemplars", 2  # version 1 has demos and retrieval alone, and opens as it is
 _ATTRIBUTE = "_shotsmith_exemplars"
-_BY_PREDICTOR = ("demos", "retrieval", "instructions", "field_wording")
+_BY_PREDICTOR = ("demos", "retrieval", "heads", "instructions", "field_wording")
 
 
 class ExemplarSet(Plan, frozen=True):
-    """The whole plan that was tested: demos, retrieval, instructions and votes."""
+    """The whole plan that was tested: demos, retrieval, heads, instructions and votes."""
 
     adapter: str | None = None
     """The class of the adapter that the plan was chosen under."""
@@ -43,7 +44,7 @@ class ExemplarSet(Plan, frozen=True):
     def apply(
         self, program: dspy.Module, *, embedder: Embedder | None = None, cache_dir: PathLike | None = None
     ) -> dspy.Module:
-        """A copy of `program` that follows this plan. `embedder` and `cache_dir` serve a set that retrieves."""
+        """A copy of `program` that follows this plan. `embedder` and `cache_dir` serve a set that embeds its inputs."""
         program = self.voting(_module(program))
         fitted = self.fitted_to(program, embedder)
         if self.adapter not in (None, adapter := type(current_adapter()).__name__):
@@ -80,6 +81,7 @@ class ExemplarSet(Plan, frozen=True):
         )
         for name, spec in parts["retrieval"].items():
             parts["retrieval"][name] = spec.replace(pool=typed(name, spec.pool), embedder=embedder or spec.embedder)
+        parts["heads"] = {name: head.with_embedder(embedder) for name, head in parts["heads"].items()}
         return self.replace(**parts, runners_up=runners_up)
 
     def save(self, path: PathLike) -> None:
@@ -98,6 +100,7 @@ class ExemplarSet(Plan, frozen=True):
             return cls(
                 demos={name: state["demos"] for name, state in states.items()},
                 retrieval={name: state[STATE_KEY] for name, state in states.items() if STATE_KEY in state},
+                heads={name: state[HEAD_KEY] for name, state in states.items() if HEAD_KEY in state},
                 instructions={name: state["signature"]["instructions"] for name, state in states.items()},
             )
         except (pydantic.ValidationError, KeyError, TypeError) as error:

@@ -55,6 +55,8 @@ class Head(pydantic.BaseModel, frozen=True):
     """A fitted rule from a reply and an input to a label, with calibrated probabilities."""
 
     labels: tuple[str, ...] = pydantic.Field(min_length=2)
+    inputs: tuple[str, ...] = ()
+    """The fields whose text the classifier reads."""
     model: str | None = None
     """The model whose replies it was fitted on."""
     classifier: Classifier | None = None

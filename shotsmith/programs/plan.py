@@ -8,6 +8,8 @@ import dspy
 from shotsmith.programs.chat_export import prompt_messages
 from shotsmith.programs.content import as_text
 from shotsmith.programs.demos import Demo
+from shotsmith.programs.head import Head
+from shotsmith.programs.headed_predict import head_of, set_head
 from shotsmith.programs.labels import closed_set
 from shotsmith.programs.retrieval import Retrieval, Retriever, demos_for, retrieval_of, set_retriever
 from shotsmith.programs.self_consistency import SelfConsistency
@@ -43,6 +45,7 @@ class Plan(Stored, frozen=True):
     demos: dict[str, list[Demo]]
     """In prompt order. Under retrieval they are what plain DSPy falls back on, unless it comes after them."""
     retrieval: dict[str, Retrieval] = {}
+    heads: dict[str, Head] = {}
     instructions: dict[str, str] = {}
     field_wording: dict[str, dict[str, FieldWording]] = {}
     votes: Votes | None = None
@@ -56,6 +59,7 @@ class Plan(Stored, frozen=True):
         return cls(
             demos={name: [dict(demo.items()) for demo in each.demos] for name, each in predictors.items()},
             retrieval={name: spec for name, each in predictors.items() if (spec := retrieval_of(each))},
+            heads={name: head for name, each in predictors.items() if (head := head_of(each))},
             instructions={name: each.signature.instructions for name, each in predictors.items()},
             field_wording={
                 name: {key: FieldWording.of(field) for key, field in each.signature.fields.items()}
@@ -71,7 +75,11 @@ class Plan(Stored, frozen=True):
 
     def static(self) -> Self:
         """The part that plain DSPy loads."""
-        return self.replace(retrieval={})
+        return self.replace(retrieval={}, heads={})
+
+    def for_model(self, model: str) -> Self:
+        """Less any head that was fitted on the replies of another."""
+        return self.replace(heads={name: head for name, head in self.heads.items() if head.model in (None, model)})
 
     def without_demos(self) -> Self:
         return self.static().replace(demos={name: [] for name in self.demos})
@@ -86,6 +94,7 @@ class Plan(Stored, frozen=True):
             if name in self.demos:
                 spec = self.retrieval.get(name)
                 set_retriever(predictor, Retriever(spec, cache_dir) if spec else None)
+                set_head(predictor, self.heads.get(name))
         return self.voting(applied)
 
     def voting(self, program: dspy.Module) -> dspy.Module:

@@ -1,7 +1,6 @@
 """Picking demos from a pool for each query."""
 
 import asyncio
-import functools
 import hashlib
 import math
 import threading
@@ -16,6 +15,7 @@ from shotsmith.errors import InputError
 from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder, encode, encode_cached
 from shotsmith.programs.content import content_key, demo_tokens, text_of
 from shotsmith.programs.demos import Demo, restored
+from shotsmith.programs.plan_parts import PlanPart, set_part
 from shotsmith.programs.stored import Stored
 from shotsmith.storage import PathLike
 
@@ -118,11 +118,10 @@ class Retriever:
         return Retriever, (self.spec,)
 
 
-class RetrievingPredict(dspy.Predict):
+class RetrievingPredict(PlanPart):
     """A predictor that retrieves its demos. Its static `demos` are what plain DSPy uses after loading its state."""
 
     retriever: Retriever
-    plain_class: type[dspy.Predict] = dspy.Predict
 
     def forward(self, **kwargs: Any) -> dspy.Prediction:
         if "demos" not in kwargs:
@@ -163,19 +162,9 @@ def retrieval_of(predictor: dspy.Predict) -> Retrieval | None:
 
 def set_retriever(predictor: dspy.Predict, retriever: Retriever | None) -> None:
     """Make a predictor retrieve, or stop retrieving, in place."""
-    plain_class: Any = getattr(predictor, "plain_class", type(predictor))
     vars(predictor).pop(STATE_KEY, None)
     if isinstance(predictor, RetrievingPredict):
         del predictor.retriever
-    predictor.__class__ = _retrieving(plain_class) if retriever else plain_class
+    set_part(predictor, RetrievingPredict, retriever is not None)
     if retriever:
         predictor.retriever = retriever
-
-
-@functools.cache
-def _retrieving(plain_class: type[dspy.Predict]) -> type:
-    if plain_class is dspy.Predict:
-        return RetrievingPredict
-    # Beneath the user's subclass, so that retrieval sees the inputs that its `forward` passes on.
-    metaclass: Any = type(plain_class)
-    return metaclass(plain_class.__name__, (plain_class, RetrievingPredict), {"plain_class": plain_class})

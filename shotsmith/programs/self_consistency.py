@@ -122,8 +122,9 @@ class SelfConsistency(dspy.Module):
             trace.extend(winner.steps)
             del trace[: max(0, len(trace) - dspy.settings.max_trace_size)]
 
-        # One sample's log-probabilities would misstate the confidence of the vote.
-        result = dspy.Prediction({name: value for name, value in winner.prediction.items() if name != "logprobs"})
+        # One sample's probabilities would misstate the confidence of the vote.
+        own = {"logprobs", *{"probabilities"} - vote.answer_of(winner.prediction).keys()}
+        result = dspy.Prediction({name: value for name, value in winner.prediction.items() if name not in own})
         votes = [{"answer": vote.answer_of(samples[group[0]].prediction), "count": len(group)} for group in standings]
-        vote.attach_tally(result, agreement=len(standings[0]) / len(samples), votes=votes)
+        vote.attach_extras(result, agreement=len(standings[0]) / len(samples), votes=votes)
         return result

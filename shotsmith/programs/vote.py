@@ -37,7 +37,7 @@ _CLOSING_STOP = re.compile(r"(?:(?<=[^.])\.|(?<=[^\W\d]{2})!+)$")
 
 def answer_of(prediction: dspy.Example) -> dict[str, Any]:
     """The fields that are voted on: all but the model's working, unless there is nothing else."""
-    ignored = {"logprobs", *getattr(prediction, "_tally_fields", ())}
+    ignored = {"logprobs", *getattr(prediction, "_extra_fields", ())}
     fields = {name: value for name, value in prediction.items() if name not in ignored}
     answer = {
         name: value for name, value in fields.items() if name not in _WORKING and not isinstance(value, dspy.Reasoning)
@@ -45,14 +45,14 @@ def answer_of(prediction: dspy.Example) -> dict[str, Any]:
     return answer or fields
 
 
-def attach_tally(prediction: dspy.Prediction, **tally: Any) -> None:
-    """Add fields about a vote beside the program's own, marked so that an enclosing vote ignores them."""
-    prediction._tally_fields = []
-    for name, value in tally.items():
+def attach_extras(prediction: dspy.Prediction, **extras: Any) -> None:
+    """Add fields about an answer beside the program's own, marked so that an enclosing vote ignores them."""
+    prediction._extra_fields = []
+    for name, value in extras.items():
         while name in prediction:
             name = f"vote_{name}"
         prediction[name] = value
-        prediction._tally_fields.append(name)
+        prediction._extra_fields.append(name)
 
 
 def lookalike_labels(signatures: Iterable[type[dspy.Signature]]) -> frozenset[str]:

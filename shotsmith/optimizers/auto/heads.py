@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class Reply(NamedTuple):
     """The metric's value for the reply as it stands."""
     label: int | None = None
     """None if the reply is unanswerable. No head then changes its score."""
-    logprobs: Sequence[float] | None = None
+    logprobs: np.ndarray | None = None
 
 
 class Judgement(NamedTuple):
@@ -66,6 +66,7 @@ class Heads:
         model: The name of the model whose replies will be given.
         embed: From texts to unit vectors, as `embedder` gives them. The place for a cache.
         embedder: What a head will embed its inputs with.
+        held_out: So many rows at the end are a valset: they are the items, and the classifier does not learn them.
     """
 
     def __init__(
@@ -78,16 +79,22 @@ class Heads:
         model: str,
         embed: Callable[[list[str]], np.ndarray],
         embedder: Embedder = DEFAULT_ENCODER,
+        held_out: int = 0,
     ) -> None:
         self._labels, self._gold, self._model = tuple(labels), np.asarray(gold), model
         self._score = functools.cache(scores) if callable(scores) else scores.item
         order = np.random.default_rng(0).permutation(len(texts))
-        items = np.sort(order[:_MOST_ITEMS])
-        self.items: list[int] = items.tolist()
-        """The rows whose replies can be used: those for which the classifier has a leave-one-out prediction."""
+        learned = len(texts) - held_out
+        items = np.sort(order[order < learned][:_MOST_ITEMS])
         # Each label's name is one more row, which counts for much where a label has few.
-        texts, taught = [*texts, *(label.replace("_", " ") for label in labels)], np.r_[gold, : len(labels)]
-        self._classifier, logits = fit_classifier(texts, embed(texts), taught, len(labels), items, embedder)
+        lessons = [*texts[:learned], *(label.replace("_", " ") for label in labels)]
+        taught = np.r_[gold[:learned], : len(labels)]
+        self._classifier, logits = fit_classifier(lessons, embed(lessons), taught, len(labels), items, embedder)
+        if unseen := list(texts[learned:]):
+            items = np.arange(learned, len(texts))
+            logits = np.array(list(map(self._classifier.logits, unseen, embed(unseen))))
+        self.items: list[int] = items.tolist()
+        """The rows whose replies can be used: the classifier has a prediction for each that was made without it."""
         self._logits = dict(zip(self.items, logits, strict=True))
         self._frequencies = np.log(np.bincount(self._gold, minlength=len(labels)) + 1.0)
         self._payoff = self._mean_scores(order)
@@ -122,7 +129,7 @@ class Heads:
         """The head to deploy, fitted on all the replies."""
         if kind == "none":
             return None
-        weights = {}
+        weights: dict[str, Any] = {}
         for name, logprobs in [("from_logprobs", True), ("from_label", False)] * (kind != "classifier"):
             if (usable := _usable(replies, logprobs)) or not logprobs:
                 weights[name] = self._regress(usable, logprobs, stacks=kind == "stacked")[0]

@@ -41,7 +41,7 @@ class Explora(Optimizer):
     pool_size: int = 1000
 
     def __post_init__(self) -> None:
-        self.k = Explora.k if self.k is None else self.k
+        self.k = self.usual_k if self.k is None else self.k
         super().__post_init__()
         require_whole(1, validation_size=self.validation_size, candidates=self.candidates)
         require_whole(1, top=self.top, pool_size=self.pool_size)

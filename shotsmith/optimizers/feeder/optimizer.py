@@ -44,7 +44,7 @@ class Feeder(Mining, Optimizer):
     checks: None = field(default=None, init=False)  # they follow from the rows
 
     def __post_init__(self) -> None:
-        self.k = Feeder.k if self.k is None else self.k
+        self.k = self.usual_k if self.k is None else self.k
         Optimizer.__post_init__(self)
         Mining.__post_init__(self)
         if self.necessity_after_retrieval and not self.retriever:

@@ -37,6 +37,7 @@ class Race(Optimizer):
     use_probabilities: bool = True
 
     default_checks = DEFAULT_CHECKS
+    usual_k = 6
     validation_size = 1000
 
     def workload(self, problem: Problem) -> Workload:
@@ -49,7 +50,14 @@ class Race(Optimizer):
 
     def search(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
         pool = ExemplarPool(problem, evaluate)
+        self._fill(pool, problem, evaluate)
         return pool.ranked_plans(self._race(pool, problem, evaluate, rng))
+
+    def _fill(self, pool: ExemplarPool, problem: Problem, evaluate: Scorer) -> None:
+        affordable = evaluate.affordable(len(problem.student.predictors())) if evaluate.follows_budget else np.inf
+        traces = int((self.checks or min(DEFAULT_CHECKS, affordable)) // _CHECKS_A_TRACE)
+        with evaluate.until_exhausted():
+            pool.fill(self.k or 1, most=_POOL_SIZE, most_traced=traces)
 
     def _race(
         self,
@@ -58,17 +66,18 @@ class Race(Optimizer):
         evaluate: Scorer,
         rng: np.random.Generator,
         starts: Sequence[Demos] = (),
+        held_back: int = 0,
     ) -> Iterator[list[Demos]]:
-        affordable = evaluate.affordable(len(problem.student.predictors())) if evaluate.follows_budget else np.inf
-        traces = int((self.checks or min(DEFAULT_CHECKS, affordable)) // _CHECKS_A_TRACE)
-        pool.fill(self.k or 1, most=_POOL_SIZE, most_traced=traces)
+        """`held_back` checks are left for what the caller does next."""
         first = starts[0] if starts else pool.covering(pool.random_set(rng))
         yield [first]
+        if evaluate.exhausted:
+            return
         if evaluate.follows_budget:
             # A few checks show what one costs, with its judge, its votes and its every predictor.
             pool([(first, item) for item in range(min(_PILOT_ITEMS, len(problem.validation)))])
         unsettled = "budget" if evaluate.follows_budget and evaluate.affordable() < MOST_CHECKS else "complete"
-        for_ranking = min(self._ranking_checks(problem), evaluate.planned_checks() // 3)
+        held_back += min(self._ranking_checks(problem), evaluate.planned_checks() // 3)
 
         def without_margins(trials: Sequence[Trial]) -> Scores:
             return pool(trials)._replace(margins=np.full(len(trials), np.nan))
@@ -78,7 +87,7 @@ class Race(Optimizer):
             pool=len(pool),
             items=len(problem.validation),
             k=self.k,
-            remaining=lambda: max(0, int(evaluate.checks_left()) - for_ranking),
+            remaining=lambda: max(0, int(evaluate.checks_left()) - held_back),
             rng=rng,
             starts=starts,
             pool_labels=pool.labels,
