@@ -50,14 +50,17 @@ class Report(Spending):
         """Note what is returned."""
         self.demos, self.items = plan.size, len(scores)
         self.score = round(fmean(scores.values()), 8) if scores else None
-        if covered := {labels.id_of(demo) for demos in plan.demos.values() for demo in demos} - {-1}:
+        if plan == plan.static() and (
+            covered := {labels.id_of(demo) for demos in plan.demos.values() for demo in demos} - {-1}
+        ):
             self.labels_left_out = [
                 text for index, text in enumerate(labels.spellings.values()) if index not in covered
             ]
 
     def __str__(self) -> str:
         mined_only = "pool" in self.details and not (self.verdict or self.baselines)
-        lines = [f"{self.optimizer} on {self.model}" + ("." if mined_only else f": {self.demos:,} demos.")]
+        says_more_below = mined_only or "chosen" in self.details
+        lines = [f"{self.optimizer} on {self.model}" + ("." if says_more_below else f": {self.demos:,} demos.")]
         if self.score is not None:
             lines.append(f"Selection score: {self.score:.3f} on {self.items} validation rows (not a held-out score).")
         lines += [
