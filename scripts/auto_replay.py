@@ -87,6 +87,8 @@ SIMULATED = {
     "150 labels": simulated(150, 500, 5.5, 2.0, 1.0, retrieval=1.8),
     "strong model": simulated(4, 500, 1.8, 3.1, 0.2),
     "useless model": simulated(4, 500, 2.2, 0.0, 1.0),
+    "weak model, 2 labels": simulated(2, 500, 1.9, 1.2, 1.0),
+    "weak model, 3 labels": simulated(3, 500, 2.0, 1.3, 1.0),
     "15 rows": simulated(3, 15, 2.5, 2.2, 0.7),
     "15 rows, strong": simulated(3, 15, 2.5, 3.0, 0.2),
 }

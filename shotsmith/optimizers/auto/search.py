@@ -12,13 +12,14 @@ PromptKind = Literal["none", "static", "many", "retrieved", "mixed"]
 Check = Callable[[list[tuple[int, int]]], Sequence[Reply | None]]
 """Answers (prompt, row) pairs. None stands for a request that failed, which is no evidence."""
 
-_FIRST_SHARE = 0.45  # of the checks, for the round in which every prompt takes part
+_FIRST_SHARE = 0.3  # of the checks, for the round in which every prompt takes part
 _FEWEST_ITEMS = 10  # a prompt that cannot be checked on so many is left out
 _MOST_ITEMS = 400
 _MOST_ROUNDS = 4
 # What simplicity is worth, as a share of the metric's range: for each doubling of the tokens, and for each head.
-_TOKEN_COST = 0.003
-_HEAD_COSTS: dict[HeadKind, float] = {"classifier": 0.0, "none": 0.0, "calibrated": 0.002, "stacked": 0.004}
+_TOKEN_COST = 0.001
+_HEAD_COSTS: dict[HeadKind, float] = {"classifier": 0.0, "none": 0.0, "calibrated": 0.0015, "stacked": 0.002}
+_EARLY_COSTS = 0.1  # of those, when choosing who goes on: on few rows they would outweigh what a prompt adds
 _RACE_GAIN = 0.15  # what Race adds to a static set, in deviations of one row's score
 _WORTH_RACING = 0.02
 
@@ -92,9 +93,10 @@ def search(
         if not racing:
             return
         judged |= {prompt: _judge(replies[prompt], heads) for prompt in racing}
-        values = _values(prompts, {prompt: judged[prompt] for prompt in racing}, heads.stake if heads else 1.0)
+        field, stake = {prompt: judged[prompt] for prompt in racing}, heads.stake if heads else 1.0
+        values, promise = _values(prompts, field, stake), _values(prompts, field, _EARLY_COSTS * stake)
         leading = sorted(values, key=lambda pair: -values[pair])
-        racing = list(dict.fromkeys(prompt for prompt, _ in leading))
+        racing = list(dict.fromkeys(prompt for prompt, _ in sorted(promise, key=lambda pair: -promise[pair])))
         # A prompt that was dropped had fewer rows to be lucky on, so it stays behind those that went on.
         dropped = leading + [pair for pair in dropped if pair not in values]
         ranked = [Choice(p, kind, float(judged[p][kind].scores.mean()), len(replies[p])) for p, kind in dropped]
@@ -102,7 +104,7 @@ def search(
         parts = _parts(prompts, ranked, alone)
         if alone:
             ranked.insert(sum(value > 0 for value in values.values()), alone)
-        pays = _race_pays(prompts, judged, ranked[0].score, heads.stake if heads else 1.0)
+        pays = _race_pays(prompts, judged, ranked[0].score, stake)
         yield Standing(ranked, parts, pays, {prompt: dict(given) for prompt, given in replies.items()}, spent)
 
 
