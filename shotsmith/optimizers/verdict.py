@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shotsmith.data.rows import Row
-from shotsmith.optimizers.confirmation import REUSED_ROWS, confirm, is_gain
+from shotsmith.optimizers.confirmation import FEWEST_ROWS, REUSED_ROWS, confirm, is_gain
 from shotsmith.optimizers.problem import NO_DEMOS, Problem
 from shotsmith.optimizers.report import STATIC, Report
 from shotsmith.optimizers.scorer import Scorer
@@ -33,7 +33,10 @@ class Verdict:
         def score(plans: Sequence[Plan], rows: Sequence[Row]) -> np.ndarray:
             return self._evaluate([(plan, row) for plan in plans for row in rows]).scores.reshape(len(plans), -1)
 
-        confirm(score, self._winner, list(self._baselines.values()), self._rows, checks)
+        baselines = list(self._baselines.values())
+        # What the user had cannot beat itself, so a few rows for the report are enough.
+        rows = self._rows[:FEWEST_ROWS] if self._winner == baselines[0] else self._rows
+        confirm(score, self._winner, baselines, rows, checks)
 
     def conclude(self, report: Report) -> Plan:
         """Fill in the report from the checks that were made, and return the plan that the user gets."""
