@@ -80,6 +80,7 @@ def run(
         programs = {"compiled": compiled}
         if (plan := Plan.of(compiled)) != plan.static():
             programs = {"static part": plan.static().apply(compiled), **programs}
+            output.say("Plain DSPy loads only this plan's static part. ExemplarSet.load(...).apply(program) loads all.")
         assert search.report
         score_and_save(test, programs, search.report, task.spec, folder, budget)
 
