@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import dspy
 
@@ -13,20 +14,24 @@ from shotsmith.benchmarks.splits import Splits, without_leaks
 from shotsmith.errors import InputError, ShotsmithError
 from shotsmith.programs import tasks as programs
 
-__all__ = ["TASKS", "Splits", "Task", "get_task"]
+Loader = Callable[[Path], Splits]
 
 _LABEL_TOKENS = 32  # a label, and the tags or JSON that an adapter asks for around it
 
 
 @dataclass(frozen=True)
 class Task:
-    name: str
     program: Callable[[], dspy.Module]
     metric: scoring.Metric
     max_tokens: int
     credit: str
-    loader: Callable[[Path], Splits]
+    loader: Loader
     answer_field: str = "answer"
+
+    @property
+    def name(self) -> str:
+        """That of its loader, and of its folder."""
+        return self.loader.__name__
 
     def load(self, data_dir: Path | None = None) -> Splits:
         """The rows in `data_dir/<name>`, in file order. With no `data_dir`, the files are downloaded once."""
@@ -47,63 +52,40 @@ class Task:
         return splits
 
 
-def _classification(name: str, signature: type[dspy.Signature], loader: Callable[[Path], Splits], credit: str) -> Task:
+def _classification(signature: type[dspy.Signature], loader: Loader, credit: str) -> Task:
     (label,) = signature.output_fields
-    return Task(name, partial(dspy.Predict, signature), scoring.same_label(label), _LABEL_TOKENS, credit, loader, label)
+    return Task(partial(dspy.Predict, signature), scoring.same_label(label), _LABEL_TOKENS, credit, loader, label)
+
+
+def _reasoning(signature: Any, loader: Loader, metric: scoring.Metric, credit: str, max_tokens: int = 512) -> Task:
+    """A chain of thought whose rationale is plain text, which reaches reasoning models in the demos too."""
+    return Task(partial(dspy.ChainOfThought, signature, rationale_field_type=str), metric, max_tokens, credit, loader)
 
 
 TASKS: dict[str, Task] = {
     task.name: task
     for task in (
-        _classification("trec", programs.Trec, loaders.trec, "TREC question classification: Li and Roth, 2002"),
-        _classification("sst2", programs.Sst2, loaders.sst2, "Stanford Sentiment Treebank: Socher et al., 2013"),
-        _classification("sst5", programs.Sst5, loaders.sst5, "Stanford Sentiment Treebank: Socher et al., 2013"),
-        _classification("subj", programs.Subj, loaders.subj, "Subjectivity data set: Pang and Lee, 2004"),
-        _classification("cola", programs.Cola, loaders.cola, "CoLA: Warstadt, Singh and Bowman, 2018"),
-        _classification("fpb", programs.Fpb, loaders.fpb, "Financial PhraseBank: Malo et al., 2013 (CC BY-NC-SA 3.0)"),
-        _classification("clinc150", programs.Clinc150, loaders.clinc150, "CLINC150: Larson et al., 2019 (CC BY 3.0)"),
-        Task(
-            "gsm8k",
-            partial(programs.reasoner, programs.Gsm8k),
-            scoring.gsm8k,
-            max_tokens=384,
-            credit="GSM8K: Cobbe et al., 2021 (MIT)",
-            loader=loaders.gsm8k,
+        _classification(programs.Trec, loaders.trec, "TREC question classification: Li and Roth, 2002"),
+        _classification(programs.Sst2, loaders.sst2, "Stanford Sentiment Treebank: Socher et al., 2013"),
+        _classification(programs.Sst5, loaders.sst5, "Stanford Sentiment Treebank: Socher et al., 2013"),
+        _classification(programs.Subj, loaders.subj, "Subjectivity data set: Pang and Lee, 2004"),
+        _classification(programs.Cola, loaders.cola, "CoLA: Warstadt, Singh and Bowman, 2018"),
+        _classification(programs.Fpb, loaders.fpb, "Financial PhraseBank: Malo et al., 2013 (CC BY-NC-SA 3.0)"),
+        _classification(programs.Clinc150, loaders.clinc150, "CLINC150: Larson et al., 2019 (CC BY 3.0)"),
+        _reasoning(programs.Gsm8k, loaders.gsm8k, scoring.gsm8k, "GSM8K: Cobbe et al., 2021 (MIT)", max_tokens=384),
+        _reasoning(
+            programs.Aqua, loaders.aqua, scoring.aqua, "AQuA-RAT: Ling, Yogatama, Dyer and Blunsom, 2017 (Apache-2.0)"
         ),
-        Task(
-            "aqua",
-            partial(programs.reasoner, programs.Aqua),
-            scoring.aqua,
-            max_tokens=512,
-            credit="AQuA-RAT: Ling, Yogatama, Dyer and Blunsom, 2017 (Apache-2.0)",
-            loader=loaders.aqua,
-        ),
-        Task(
-            "tabmwp",
-            partial(programs.reasoner, programs.TabMwp),
-            scoring.tabmwp,
-            max_tokens=512,
-            credit="TabMWP: Lu et al., 2022 (CC BY-NC-SA 4.0)",
-            loader=loaders.tabmwp,
-        ),
-        Task(
-            "finqa",
-            partial(programs.reasoner, programs.FinQa),
-            scoring.finqa,
-            max_tokens=256,
-            credit="FinQA: Chen et al., 2021 (MIT)",
-            loader=loaders.finqa,
-        ),
-        Task(
-            "strategyqa",
-            partial(programs.reasoner, programs.StrategyQa),
+        _reasoning(programs.TabMwp, loaders.tabmwp, scoring.tabmwp, "TabMWP: Lu et al., 2022 (CC BY-NC-SA 4.0)"),
+        _reasoning(programs.FinQa, loaders.finqa, scoring.finqa, "FinQA: Chen et al., 2021 (MIT)", max_tokens=256),
+        _reasoning(
+            programs.StrategyQa,
+            loaders.strategyqa,
             scoring.yes_or_no,
+            "StrategyQA: Geva et al., 2021 (MIT)",
             max_tokens=192,
-            credit="StrategyQA: Geva et al., 2021 (MIT)",
-            loader=loaders.strategyqa,
         ),
         Task(
-            "smcalflow",
             partial(dspy.Predict, programs.SmCalFlow),
             scoring.smcalflow,
             max_tokens=384,

@@ -1,7 +1,5 @@
 """The signatures of the benchmark tasks. Names and instructions are short, since every prompt pays for them."""
 
-from typing import Literal
-
 import dspy
 
 _CLINC_INTENTS = """
@@ -26,102 +24,46 @@ _CLINC_INTENTS = """
 """
 
 
-class Trec(dspy.Signature):
-    """Classify each question by the type of its answer."""
-
-    question: str = dspy.InputField()
-    type: Literal["abbreviation", "description", "entity", "human", "location", "number"] = dspy.OutputField()
+def _signature(instructions: str, fields: str, labels: list[str] | None = None) -> type[dspy.Signature]:
+    """With `labels`, the output is one of them."""
+    return dspy.make_signature(f"{fields}: Literal{labels}" if labels else fields, instructions)
 
 
-class Sst2(dspy.Signature):
-    """Classify the sentiment of each movie review."""
-
-    review: str = dspy.InputField()
-    sentiment: Literal["negative", "positive"] = dspy.OutputField()
-
-
-class Sst5(dspy.Signature):
-    """Classify the sentiment of each movie review."""
-
-    review: str = dspy.InputField()
-    sentiment: Literal["very negative", "negative", "neutral", "positive", "very positive"] = dspy.OutputField()
-
-
-class Subj(dspy.Signature):
-    """Classify each sentence as subjective or objective."""
-
-    sentence: str = dspy.InputField()
-    type: Literal["subjective", "objective"] = dspy.OutputField()
-
-
-class Cola(dspy.Signature):
-    """Judge whether each sentence is grammatically acceptable."""
-
-    sentence: str = dspy.InputField()
-    grammar: Literal["unacceptable", "acceptable"] = dspy.OutputField()
-
-
-class Fpb(dspy.Signature):
-    """Classify the sentiment of each piece of financial news."""
-
-    news: str = dspy.InputField()
-    sentiment: Literal["negative", "neutral", "positive"] = dspy.OutputField()
-
-
-class Clinc150(dspy.Signature):
-    """Classify each request to an assistant by its intent."""
-
-    request: str = dspy.InputField()
-    intent: Literal[*_CLINC_INTENTS.split()] = dspy.OutputField()  # type: ignore[valid-type]
-
-
-class Gsm8k(dspy.Signature):
-    """Solve the problem step by step, then answer with a number."""
-
-    question: str = dspy.InputField()
-    answer: str = dspy.OutputField()
-
-
-class Aqua(dspy.Signature):
-    """Solve the problem step by step, then answer with the letter of one option."""
-
-    question: str = dspy.InputField()
-    options: str = dspy.InputField()
-    answer: str = dspy.OutputField()
-
-
-class TabMwp(dspy.Signature):
-    """Use the table to solve the problem step by step, then answer with a number or one of the options."""
-
-    table: str = dspy.InputField()
-    question: str = dspy.InputField()
-    answer: str = dspy.OutputField()
-
-
-class FinQa(dspy.Signature):
-    """Use the report and its table to work step by step, then answer with a number, a percentage with %, yes or no."""
-
-    report: str = dspy.InputField()
-    table: str = dspy.InputField()
-    question: str = dspy.InputField()
-    answer: str = dspy.OutputField()
-
-
-class StrategyQa(dspy.Signature):
-    """Recall the facts that bear on the question, then answer yes or no."""
-
-    question: str = dspy.InputField()
-    answer: str = dspy.OutputField()
-
-
-class SmCalFlow(dspy.Signature):
-    """Translate each request to a calendar assistant into a Lispress program."""
-
-    context: str = dspy.InputField()
-    request: str = dspy.InputField()
-    lispress: str = dspy.OutputField()
-
-
-def reasoner(signature: type[dspy.Signature]) -> dspy.Module:
-    """A chain of thought whose rationale is plain text, which reaches reasoning models in the demos too."""
-    return dspy.ChainOfThought(signature, rationale_field_type=str)
+# Users' pickled programs refer to these by name.
+Trec = _signature(
+    "Classify each question by the type of its answer.",
+    "question -> type",
+    ["abbreviation", "description", "entity", "human", "location", "number"],
+)
+Sst2 = _signature("Classify the sentiment of each movie review.", "review -> sentiment", ["negative", "positive"])
+Sst5 = _signature(
+    "Classify the sentiment of each movie review.",
+    "review -> sentiment",
+    ["very negative", "negative", "neutral", "positive", "very positive"],
+)
+Subj = _signature("Classify each sentence as subjective or objective.", "sentence -> type", ["subjective", "objective"])
+Cola = _signature(
+    "Judge whether each sentence is grammatically acceptable.", "sentence -> grammar", ["unacceptable", "acceptable"]
+)
+Fpb = _signature(
+    "Classify the sentiment of each piece of financial news.", "news -> sentiment", ["negative", "neutral", "positive"]
+)
+Clinc150 = _signature(
+    "Classify each request to an assistant by its intent.", "request -> intent", _CLINC_INTENTS.split()
+)
+Gsm8k = _signature("Solve the problem step by step, then answer with a number.", "question -> answer")
+Aqua = _signature(
+    "Solve the problem step by step, then answer with the letter of one option.", "question, options -> answer"
+)
+TabMwp = _signature(
+    "Use the table to solve the problem step by step, then answer with a number or one of the options.",
+    "table, question -> answer",
+)
+FinQa = _signature(
+    "Use the report and its table to work step by step, then answer with a number, a percentage with %, yes or no.",
+    "report, table, question -> answer",
+)
+StrategyQa = _signature("Recall the facts that bear on the question, then answer yes or no.", "question -> answer")
+SmCalFlow = _signature(
+    "Translate each request to a calendar assistant into a Lispress program.", "context, request -> lispress"
+)
