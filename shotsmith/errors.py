@@ -1,5 +1,8 @@
 """Every error that shotsmith raises. A message names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from numbers import Integral
 
 
@@ -29,6 +32,23 @@ class StorageError(ShotsmithError):
 
 class BudgetError(ShotsmithError):
     """A `with Budget(...)` block met its cap."""
+
+
+@contextmanager
+def storing(failure: str, remedy: str = "Free some space or choose another folder.") -> Iterator[None]:
+    """Explain an `OSError` inside as a `StorageError`."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"{failure}: {error.strerror or error}. {remedy}") from None
+
+
+def require_extra(user: str, extra: str, *packages: str) -> None:
+    for package in packages:
+        try:
+            import_module(package)
+        except ImportError:
+            raise InputError(f"{user} needs {package}. In the clone, run: pip install '.[{extra}]'") from None
 
 
 def require_whole(least: int, **settings: object) -> None:

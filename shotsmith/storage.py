@@ -14,7 +14,7 @@ from typing import Any
 import diskcache
 from filelock import FileLock
 
-from shotsmith.errors import InputError, StorageError
+from shotsmith.errors import InputError, storing
 
 PathLike = str | os.PathLike[str]
 
@@ -48,7 +48,7 @@ def write_bytes(path: PathLike, content: bytes) -> None:
     """Replace `path` atomically, so that a crash or a full disk leaves the old file as it was."""
     target = Path(path)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
-    try:
+    with storing(f"Cannot write {target}", "Free some space or choose another path."):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
@@ -58,10 +58,6 @@ def write_bytes(path: PathLike, content: bytes) -> None:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write {target}: {error.strerror}. Free some space or choose another path."
-        ) from None
 
 
 @contextlib.contextmanager
@@ -70,7 +66,7 @@ def replacing(folder: Path, *, stale: Iterable[str] = ()) -> Iterator[Path]:
 
     The `stale` names are removed in the same step, unless they were written. Other files stay.
     """
-    try:
+    with storing(f"Cannot write in {folder}", "Its files are as they were. Free some space or choose another folder."):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".shotsmith-", dir=folder) as work:
             new, undo = Path(work, "new"), Path(work, "undo")
@@ -91,11 +87,6 @@ def replacing(folder: Path, *, stale: Iterable[str] = ()) -> Iterator[Path]:
                     else:
                         (folder / name).unlink(missing_ok=True)
                 (folder / _UNDO).rename(undo)  # from here on the change stands
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write in {folder}: {error.strerror or error}. Its files are as they were. "
-            "Free some space or choose another folder."
-        ) from None
 
 
 @contextlib.contextmanager

@@ -11,14 +11,13 @@ import dspy
 from shotsmith.benchmarks import peers
 from shotsmith.benchmarks.baselines.optimizers import EmbeddingSubset, PlainSearch, RandomSet
 from shotsmith.benchmarks.tasks import Task
-from shotsmith.errors import InputError
+from shotsmith.errors import InputError, require_extra
 from shotsmith.optimizers.base import Optimizer
 from shotsmith.optimizers.explora.optimizer import Explora
 from shotsmith.optimizers.feeder.optimizer import Feeder
 from shotsmith.optimizers.race.optimizer import Race
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
-from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Method as RetrievalMethod
@@ -81,7 +80,7 @@ def _ours(build: Callable[[Setup], Optimizer], plans_calls: bool = False) -> Met
 
 
 def _fixed(build: Callable[[Setup], dspy.Module]) -> Method:
-    return Method(lambda s: Selection(build(s), Spending()), lambda s: Estimate(Cost(), Cost()), fixed=True)
+    return Method(lambda s: Selection(build(s), Spending()), lambda s: Estimate(), fixed=True)
 
 
 def _theirs(peer: peers.Peer) -> Method:
@@ -221,7 +220,7 @@ def parse_methods(names: Sequence[str]) -> list[PlannedMethod]:
             planners = ", ".join(key for key, each in METHODS.items() if each.plans_calls)
             raise InputError(f"Cannot read {name!r}. Only {planners} take a number of calls, as in race@600.")
         if method == "mipro":
-            peers.require_optuna()
+            require_extra("MIPROv2", "bench", "optuna")
         entries.append(PlannedMethod(method, int(calls) if at else None))
     if not entries:
         raise InputError(f"No method was named. Choose from: {', '.join(METHODS)}.")

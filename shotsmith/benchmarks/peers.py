@@ -101,15 +101,6 @@ def mipro(program: dspy.Module, train: list[Any], val: list[Any], calls: int, se
     )
 
 
-def require_optuna() -> None:
-    try:
-        import optuna  # noqa: F401
-    except ImportError:
-        raise InputError(
-            "MIPROv2 needs optuna. Install the bench extra: pip install '.[bench]' in the clone."
-        ) from None
-
-
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """The peers print every score and draw a bar for every candidate."""

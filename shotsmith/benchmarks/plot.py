@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shotsmith.benchmarks.results import Results, Summary
-from shotsmith.errors import InputError
+from shotsmith.errors import require_extra
 
 _SETTINGS = {
     "svg.fonttype": "none",
@@ -29,8 +29,7 @@ def can_plot() -> bool:
 
 def plot_svg(panels: Mapping[str, Results]) -> str:
     """A stand-alone SVG with one titled panel for each entry, side by side over one legend."""
-    if not can_plot():
-        raise InputError("Plotting needs matplotlib. Install it with: pip install 'shotsmith[bench]'")
+    require_extra("Plotting", "bench", "matplotlib")
     from matplotlib import style
     from matplotlib.figure import Figure
 

@@ -21,7 +21,7 @@ from shotsmith.oracles.compare import estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.refusals import require_a_cap
-from shotsmith.oracles.requests.budget import Cost
+from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
@@ -55,8 +55,8 @@ class Benchmark:
 
     def estimate(self) -> Estimate:
         """The cost of the runs that are still missing, with an empty cache and no cap. It refuses what they would."""
-        uncapped = dataclasses.replace(self.access, budget=self.access.budget and self.access.budget.uncapped())
-        total, mined = Estimate(Cost(), Cost()), False
+        uncapped = dataclasses.replace(self.access, budget=Budget(prices=self.access.budgets.prices))
+        total, mined = Estimate(), False
         for entry, seeds in Counter(entry for entry, _ in self._missing()).items():
             method, setup = METHODS[entry.method], self._setup(entry, 0, uncapped)
             selection = method.estimate(setup).times(0 if mined and method.mines else seeds, seeds)

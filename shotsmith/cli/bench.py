@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from shotsmith.cli.options import OUT, MaxDemoTokens, ModelOptions, Out, Retriever, Rounds, Votes, with_option_groups
-from shotsmith.cli.terminal import Output
 from shotsmith.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,7 +60,7 @@ def command(
     from shotsmith.programs.adapter_wrapper import current_adapter
     from shotsmith.programs.retrieval import METHODS
 
-    output, chosen = Output(options.as_json), get_task(task)
+    output, chosen = options.output, get_task(task)
     names = [*(methods or []), *(more_methods or [])] or ["zero-shot,random,race"]
     entries = parse_methods(",".join(names).replace(",", " ").split())
     if retriever not in (None, *METHODS):

@@ -10,7 +10,7 @@ from typer import Option
 
 from shotsmith.cli.options import AsJson, CacheDir
 from shotsmith.cli.terminal import Output
-from shotsmith.errors import InputError, StorageError
+from shotsmith.errors import InputError, storing
 
 # SQLite's log goes first: left behind without its database, it would be replayed into the next one.
 _FILES = ("cache.db-wal", "cache.db-shm", "cache.db")
@@ -29,7 +29,7 @@ def command(
 
     output, folder = Output(as_json), cache_folder(cache_dir).absolute()
     stores = {"replies": folder / cache.FOLDER, "embeddings": folder / encoder.FOLDER}
-    try:
+    with storing(f"Cannot use the cache in {folder}", "Check its permissions."):
         size = sum(file.stat().st_size for store in stores.values() for file in _files(store))
         counts = {name: _count(store, cache.ALIAS_PREFIX) for name, store in stores.items()}
         output.say(f"Folder:     {folder}")
@@ -43,8 +43,6 @@ def command(
             for store in stores.values():
                 _delete(store)
             output.say("Cleared.")
-    except OSError as error:
-        raise StorageError(f"Cannot use the cache in {folder}: {error.strerror}. Check its permissions.") from None
     output.result({"folder": str(folder), **counts, "bytes": size, "cleared": clear})
 
 

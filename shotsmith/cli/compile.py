@@ -17,7 +17,6 @@ from shotsmith.cli.options import (
     Votes,
     with_option_groups,
 )
-from shotsmith.cli.terminal import Output
 from shotsmith.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,19 +45,19 @@ def run(
     out: Out = OUT,
 ) -> None:
     """Find the best plan for a file of labelled rows, and test it on rows held out."""
-    from shotsmith.cli.held_out import HeldOutTest, score_and_save
-    from shotsmith.cli.models import connected, shared_budget
+    from shotsmith.cli.held_out import HeldOutTest
+    from shotsmith.cli.models import connected, may_start
     from shotsmith.cli.outputs import COMPILED_FILES, OutFolder
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
     from shotsmith.programs.plan import Plan
 
-    output = Output(options.as_json)
+    output = options.output
     folder = OutFolder(out, COMPILED_FILES, output)
     folder.protect(file)
     task = load_task(file, task_options)
     split = hold_out(task, test_size, seed)
-    train, task.spec.split = split.train, split.spec
+    train = split.train
     output.say("\n".join(task.description))
     output.say(f"Model: {options.model}. Training on {len(train):,} rows; {len(split.test):,} are held out.\n")
     demos = {"k": _size(k, optimizer), "seed": seed, "max_demo_tokens": max_demo_tokens}
@@ -71,18 +70,15 @@ def run(
         settings = demos | {"retriever": retriever}
         search = _optimizer(optimizer, static, task.metric, checks, test.checks_left, settings | access.as_keywords())
         estimate = (search.estimate(task.program, train) + test.estimate()).within(access.budget)
-        if options.dry_run:
-            output.estimate(estimate)
+        if not may_start(estimate, options, access, folder):
             return
-        budget = shared_budget(access, estimate)
-        folder.require_writable()
         compiled = search.compile(task.program, train)
         programs = {"compiled": compiled}
         if (plan := Plan.of(compiled)) != plan.static():
             programs = {"static part": plan.static().apply(compiled), **programs}
             output.say("Plain DSPy loads only this plan's static part. ExemplarSet.load(...).apply(program) loads all.")
         assert search.report
-        score_and_save(test, programs, search.report, task.spec, folder, budget)
+        test.run_and_save(programs, search.report, folder)
 
 
 command = with_option_groups(run)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from shotsmith.cli import compile
 from shotsmith.cli.options import OUT, ModelOptions, Out, Seed, TaskOptions, with_option_groups
-from shotsmith.cli.terminal import Output
 
 SAMPLE = Path(__file__).with_name("tickets.csv")
 _CHECKS = 150
@@ -13,6 +12,6 @@ _CHECKS = 150
 @with_option_groups
 def command(options: ModelOptions, seed: Seed = 0, out: Out = OUT) -> None:
     """Watch a small local model learn to route support tickets. It needs no key."""
-    Output(options.as_json).say("Routing a sample of made-up, model-labelled support tickets.")
+    options.output.say("Routing a sample of made-up, model-labelled support tickets.")
     task = TaskOptions(instructions="Route each support ticket to a team.")
     compile.run(SAMPLE, options, task, checks=_CHECKS, seed=seed, out=out)

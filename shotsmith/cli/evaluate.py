@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Context, Option
 
 from shotsmith.cli.options import OUT, File, ModelOptions, TaskOptions, Votes, was_given, with_option_groups
-from shotsmith.cli.terminal import Output
 from shotsmith.errors import InputError
 
 SCORES_FILE = "scores.json"
@@ -23,18 +22,18 @@ def command(
     out: Annotated[Path | None, Option(help="A folder for the scores.  [default: print them only]")] = None,
 ) -> None:
     """Score saved demos on a file of labelled rows, beside no demos. Rows that they were made from are left out."""
-    from shotsmith.cli.held_out import NO_DEMOS, without_demos
     from shotsmith.cli.models import adapter_name, connected
     from shotsmith.cli.outputs import OutFolder, exemplars_path
     from shotsmith.cli.spec import TaskSpec, model_named_by
     from shotsmith.cli.splits import UsedRows
     from shotsmith.cli.task import load_task
+    from shotsmith.optimizers.problem import NO_DEMOS
     from shotsmith.oracles.compare import estimate_comparison, run_comparison
     from shotsmith.programs.exemplars import ExemplarSet
     from shotsmith.programs.self_consistency import SelfConsistency
     from shotsmith.storage import write_document
 
-    output, saved = Output(options.as_json), ExemplarSet.load(exemplars_path(exemplars))
+    output, saved = options.output, ExemplarSet.load(exemplars_path(exemplars))
     if folder := out and OutFolder(out, (SCORES_FILE,), output):
         folder.protect(file, exemplars_path(exemplars))
     if not was_given(context, "model"):
@@ -50,7 +49,7 @@ def command(
     options.adapter = options.adapter or adapter_name(saved.adapter)
     with connected(options) as access:
         compiled = saved.replace(votes=None).apply(task.program, cache_dir=options.cache_dir)
-        programs = {NO_DEMOS: without_demos(task.program), "compiled": compiled}
+        programs = {NO_DEMOS: ExemplarSet.of(task.program).without_demos().apply(task.program), "compiled": compiled}
         if not was_given(context, "votes"):
             votes = saved.votes_added_to(task.program)
         if votes > 1:

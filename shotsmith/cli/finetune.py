@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Option
 
 from shotsmith.cli.options import File, ModelOptions, Seed, TaskOptions, TestSize, with_option_groups
-from shotsmith.cli.terminal import Output
 
 
 @with_option_groups
@@ -26,7 +25,7 @@ def command(
     seed: Seed = 0,
 ) -> None:
     """Mine a pool, tune a local model on it, and test the model on rows held out."""
-    from shotsmith.cli.models import connected, shared_budget
+    from shotsmith.cli.models import connected, may_start
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
     from shotsmith.models.tuning import Tuning
@@ -34,7 +33,7 @@ def command(
 
     given = {"lora": lora, "epochs": epochs, "learning_rate": learning_rate, "batch_size": batch_size}
     tuning = Tuning(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    output, task = Output(options.as_json), load_task(file, task_options)
+    output, task = options.output, load_task(file, task_options)
     train, test, *_ = hold_out(task, test_size, seed)
     output.say("\n".join(task.description))
     output.say(f"Model: {options.model}. Training on {len(train):,} rows; {len(test):,} are held out.\n")
@@ -52,11 +51,8 @@ def command(
             overwrite=overwrite,
             seed=seed,
         )
-        estimate = job.estimate()
-        if options.dry_run:
-            output.estimate(estimate)
+        if not may_start(job.estimate(), options, access):
             return
-        shared_budget(access, estimate)
         tuned = job.run()
     output.say(f"{tuned}\n\nWrote the model in {out}. Use it with --model local/{out}.")
     output.result(tuned.to_dict())

@@ -10,20 +10,20 @@ import dspy
 
 from shotsmith.benchmarks.baselines.optimizers import RandomSet
 from shotsmith.cli.outputs import OutFolder, require_checks, save_program
-from shotsmith.cli.spec import TaskSpec
-from shotsmith.cli.splits import Split
+from shotsmith.cli.splits import HoldOut
 from shotsmith.cli.task import FileTask
 from shotsmith.optimizers.allowance import checks_within
+from shotsmith.optimizers.problem import NO_DEMOS
+from shotsmith.optimizers.transfer import RANDOM
 from shotsmith.oracles.compare import Comparison, estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
-from shotsmith.oracles.requests.budget import Budget, Cost
+from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import content_key
 from shotsmith.programs.plan import Plan, Votes
 from shotsmith.programs.structure import run_program, with_demos
 
-NO_DEMOS, RANDOM = "no demos", "random demos"
 _RANDOM_SETS = 5
 _RANDOM_POOL = 500
 _SHARE = 0.4  # of a tight budget; the search plans for the rest
@@ -41,20 +41,17 @@ class _Rotation(dspy.Module):
         return run_program(self.programs[turn], **inputs)
 
 
-def without_demos(program: dspy.Module) -> dspy.Module:
-    return Plan.of(program).without_demos().apply(program)
-
-
 class HeldOutTest:
     """Scores `contenders` programs beside no demos and random demos, on as many rows as the caps allow."""
 
     def __init__(
-        self, task: FileTask, split: Split, access: Access, *, contenders: int, votes: int = 1, **demos: Any
+        self, task: FileTask, split: HoldOut, access: Access, *, contenders: int, votes: int = 1, **demos: Any
     ) -> None:
         """`demos` are the `k`, `seed` and `max_demo_tokens` of the random sets."""
         self._task, self._pool, self._access = task, split.train[:_RANDOM_POOL], access
-        self.votes = Votes(n=votes) if votes > 1 else None
-        self.rows = split.test
+        self._blank = Plan.of(task.program).without_demos()
+        self._votes = Votes(n=votes) if votes > 1 else None
+        self.rows, self._spec = split.test, task.spec.model_copy(update={"split": split.spec})
         quiet: dict[str, Any] = access.as_keywords() | {"progress": False}
         first = demos.pop("seed") * _RANDOM_SETS
         self._random = [RandomSet(task.metric, seed=first + i, **demos, **quiet) for i in range(_RANDOM_SETS)]
@@ -70,48 +67,39 @@ class HeldOutTest:
 
     def estimate(self) -> Estimate:
         checks = self._checks_a_row
-        return self._traces + self._cost_of(self.rows).times(checks, checks) if self.rows else Estimate(Cost(), Cost())
+        return self._traces + self._cost_of(self.rows).times(checks, checks) if self.rows else Estimate()
 
-    def run(self, contenders: Mapping[str, dspy.Module], search: Spending) -> Comparison | None:
+    def run_and_save(self, contenders: Mapping[str, dspy.Module], search: Spending, folder: OutFolder) -> None:
+        """The last contender is the result. It is paid for, so it is saved even if the test fails."""
+        require_checks(search)
+        folder.output.say(f"{search}\n")
+        *_, (name, result) = contenders.items()
+        comparison, checked = None, False
+        try:
+            comparison = self._run(contenders, search)
+            folder.output.say(_describe(comparison, name, len(self.rows)))
+            checked = bool(comparison and comparison.rows) if self.rows else not search.cut_short
+        finally:
+            save = functools.partial(save_program, result, self._votes, self._spec, checked=checked)
+            folder.finish(save, self._access.budget_in_force(), checked=checked, search=search, test=comparison)
+
+    def _run(self, contenders: Mapping[str, dspy.Module], search: Spending) -> Comparison | None:
         """The test gets all that the search left. A cap on calls sets its size, and any other ends it when it binds."""
         calls = self._access.budget_in_force().limits.get("calls", math.inf)
         # The search's requests count even if they were cached, so that the same command tests the same rows.
         room = (calls - search.needed - self._traces.calls) / (self._checks_a_row * max(1, self._per_check["calls"]))
         if not (rows := self.rows[: int(max(0, min(len(self.rows), room)))]):
             return None
-        blank = without_demos(self._task.program)
+        blank = self._blank.apply(self._task.program)
         rotation = _Rotation([optimizer.compile(blank, self._pool) for optimizer in self._random])
         programs = {NO_DEMOS: blank, RANDOM: rotation, **contenders}
-        programs = {name: Plan(demos={}, votes=self.votes).voting(program) for name, program in programs.items()}
+        programs = {name: Plan(demos={}, votes=self._votes).voting(program) for name, program in programs.items()}
         return run_comparison(programs, rows, self._task.metric, self._access)
 
     def _cost_of(self, rows: list[dspy.Example]) -> Estimate:
         """One program, with some demos, on these rows."""
-        names = [name for name, _ in self._task.program.named_predictors()]
-        program = with_demos(self._task.program, dict.fromkeys(names, self._sample))
+        program = with_demos(self._task.program, dict.fromkeys(self._blank.demos, self._sample))
         return estimate_comparison({"": program}, rows, self._task.metric, self._access)
-
-
-def score_and_save(
-    test: HeldOutTest,
-    contenders: Mapping[str, dspy.Module],
-    search: Spending,
-    spec: TaskSpec,
-    out: OutFolder,
-    budget: Budget,
-) -> None:
-    """The last contender is the result. It is paid for, so it is saved even if the test fails."""
-    require_checks(search)
-    out.output.say(f"{search}\n")
-    *_, (name, result) = contenders.items()
-    comparison, checked = None, False
-    try:
-        comparison = test.run(contenders, search)
-        out.output.say(_describe(comparison, name, len(test.rows)))
-        checked = bool(comparison and comparison.rows) if test.rows else not search.cut_short
-    finally:
-        save = functools.partial(save_program, result, test.votes, spec, checked=checked)
-        out.finish(save, budget, checked=checked, search=search, test=comparison)
 
 
 def _describe(test: Comparison | None, best: str, held_out: int) -> str:

@@ -1,12 +1,12 @@
 """`shotsmith mine`"""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option
 
 from shotsmith.cli.options import OUT, File, ModelOptions, Out, Rounds, Seed, TaskOptions, was_given, with_option_groups
-from shotsmith.cli.terminal import Output
 
 POOL_FILE, ROWS_FILE, CHAT_FILE, EARLIER_FILE = "pool.json", "pool.jsonl", "chat.jsonl", "pool-before-update.json"
 
@@ -31,9 +31,7 @@ def command(
     out: Out = OUT,
 ) -> None:
     """Mine the rows that stand for all the others (FEEDER), for retrieval or fine-tuning."""
-    import json
-
-    from shotsmith.cli.models import connected, shared_budget
+    from shotsmith.cli.models import connected, may_start
     from shotsmith.cli.outputs import EXEMPLARS_FILE, REPORT_FILE, OutFolder, origin_with, require_checks
     from shotsmith.cli.spec import TaskSpec, model_named_by
     from shotsmith.cli.task import load_task
@@ -43,7 +41,7 @@ def command(
     from shotsmith.programs.demos import stored
     from shotsmith.storage import write_text
 
-    output = Output(options.as_json)
+    output = options.output
     report = f"pool-{REPORT_FILE}" if (out / EXEMPLARS_FILE).exists() else REPORT_FILE  # that one is compile's
     folder = OutFolder(out, (POOL_FILE, ROWS_FILE, CHAT_FILE, EARLIER_FILE, report), output)
     folder.protect(file)
@@ -64,11 +62,8 @@ def command(
             **access.as_keywords(),
         )
         estimate = feeder.estimate_mining(task.program, task.rows, update=earlier)
-        if options.dry_run:
-            output.estimate(estimate)
+        if not may_start(estimate, options, access, folder):
             return
-        budget = shared_budget(access, estimate)
-        folder.require_writable()
         pool = feeder.mine(task.program, task.rows, update=earlier)
         assert pool.report
         require_checks(pool.report)
@@ -84,4 +79,4 @@ def command(
             if earlier is not None:  # --out may be the very folder that is updated
                 earlier.save(draft / EARLIER_FILE)
 
-        folder.finish(save, budget, checked=checked, search=pool.report)
+        folder.finish(save, access.budget_in_force(), checked=checked, search=pool.report)

@@ -14,6 +14,7 @@ from dspy.lm15 import LM15Error
 
 from shotsmith._dspy import resolve
 from shotsmith.cli.options import ModelOptions
+from shotsmith.cli.outputs import OutFolder
 from shotsmith.errors import InputError
 from shotsmith.models.local import PREFIX, LocalLM
 from shotsmith.oracles.estimate import Estimate, rehearsals
@@ -112,13 +113,17 @@ def adapter_name(class_name: str | None) -> str | None:
     return name if name in _ADAPTERS else None
 
 
-def shared_budget(access: Access, estimate: Estimate) -> Budget:
-    """The one budget of a command's steps. With no cap given, the default cap covers them together."""
-    budget = access.budget or Budget()
-    if not access.is_capped:
+def may_start(estimate: Estimate, options: ModelOptions, access: Access, folder: OutFolder | None = None) -> bool:
+    """The last step before anything is paid for. A dry run prints its estimate here, and may not go on."""
+    if options.dry_run:
+        options.output.estimate(estimate)
+        return False
+    if access.budget and not access.is_capped:  # the default cap covers the command's steps together
         require_a_cap(estimate)
-        budget.calls = DEFAULT_CALLS
-    return budget
+        access.budget.calls = DEFAULT_CALLS
+    if folder:
+        folder.require_writable()
+    return True
 
 
 def _price(text: str) -> tuple[float, float]:

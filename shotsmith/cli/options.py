@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Option
 
+from shotsmith.cli.terminal import Output
+
 LOCAL_MODEL = "local/HuggingFaceTB/SmolLM2-360M-Instruct"
 OUT = Path("shotsmith-out")
 
@@ -59,6 +61,10 @@ class ModelOptions:
     cache_dir: CacheDir = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the estimate and send nothing.")] = False
     as_json: AsJson = False
+
+    @property
+    def output(self) -> Output:
+        return Output(self.as_json)
 
 
 @dataclass

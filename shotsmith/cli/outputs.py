@@ -11,13 +11,13 @@ import dspy
 
 from shotsmith.cli.spec import TaskSpec
 from shotsmith.cli.terminal import Output
-from shotsmith.errors import InputError, StorageError
+from shotsmith.errors import InputError, StorageError, storing
 from shotsmith.oracles.progress import dollars
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.plan import Votes
-from shotsmith.programs.structure import clone
+from shotsmith.programs.structure import with_lm
 from shotsmith.storage import read_json, replacing, write_document
 
 EXEMPLARS_FILE, PROGRAM_FILE, REPORT_FILE = "exemplars.json", "program.json", "report.json"
@@ -41,11 +41,9 @@ class OutFolder:
 
     def require_writable(self) -> None:
         """Called before anything is paid for."""
-        try:
+        with storing(f"Cannot write in {self.path}", "Choose another --out."):
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
-        except OSError as error:
-            raise StorageError(f"Cannot write in {self.path}: {error.strerror}. Choose another --out.") from None
         if folders := [name for name in self.names if (self.path / name).is_dir()]:
             raise StorageError(f"{self.path / folders[0]} is a folder, and a file must go there. Choose another --out.")
 
@@ -112,6 +110,4 @@ def save_program(compiled: dspy.Module, votes: Votes | None, spec: TaskSpec, fol
     exemplars = ExemplarSet.from_program(compiled)
     origin = origin_with(exemplars.origin, spec, checked=checked)
     exemplars.replace(origin=origin, votes=exemplars.votes or votes).save(folder / EXEMPLARS_FILE)
-    portable = clone(compiled)
-    portable.set_lm(None)  # an LM's settings can hold a key
-    portable.save(folder / PROGRAM_FILE)
+    with_lm(compiled, None).save(folder / PROGRAM_FILE)  # an LM's settings can hold a key

@@ -54,14 +54,14 @@ class UsedRows(NamedTuple):
         return [row for row in rows if _key(row, self.inputs) not in self.keys]
 
 
-class Split(NamedTuple):
+class HoldOut(NamedTuple):
     train: list[dspy.Example]
     test: list[dspy.Example]
     spec: SplitSpec
     notes: list[str]
 
 
-def hold_out(task: FileTask, test_size: int | None, seed: int, source: UsedRows | None = None) -> Split:
+def hold_out(task: FileTask, test_size: int | None, seed: int, source: UsedRows | None = None) -> HoldOut:
     """Training rows and test rows. None of the test rows is one that the `source` of a transfer was made from."""
     source = source or UsedRows(set(), task.spec.inputs)
     notes = [source.caveat] if source.caveat else []
@@ -86,7 +86,7 @@ def hold_out(task: FileTask, test_size: int | None, seed: int, source: UsedRows 
     # A source that tells only its demos leaves its successor unable to tell more.
     known = not source.caveat or unused == len(task.rows)
     used = " ".join(sorted(source.keys | set(keys) - aside)) if known else None
-    return Split(train, test, SplitSpec(test_size=len(test), seed=seed, used=used), notes)
+    return HoldOut(train, test, SplitSpec(test_size=len(test), seed=seed, used=used), notes)
 
 
 def _shuffled(rows: list[dspy.Example], seed: int) -> list[dspy.Example]:

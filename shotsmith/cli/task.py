@@ -1,6 +1,5 @@
 """From a data file and a command's options to a program, a metric and rows."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +12,13 @@ from shotsmith.cli.options import TaskOptions
 from shotsmith.cli.spec import TaskSpec
 from shotsmith.cli.user_code import import_program, imported
 from shotsmith.data.readers import field_name, limits, read_dataset, read_table
-from shotsmith.data.readers.wording import shown
 from shotsmith.data.rows import distinct, read_rows
+from shotsmith.data.wording import shown
 from shotsmith.errors import InputError
 from shotsmith.programs import vote
 from shotsmith.programs.content import normalised
 from shotsmith.programs.labels import allows_none, closed_set
-from shotsmith.programs.structure import answer_fields
+from shotsmith.programs.structure import answers_of, field_types
 from shotsmith.storage import nests_deeper
 
 EXACT = "exact"
@@ -54,10 +53,8 @@ def load_task(path: Path, options: TaskOptions, saved: TaskSpec | None = None) -
 
 
 def _refuse_long_answers(task: FileTask) -> None:
-    labelled = {
-        name for p in task.program.predictors() for name, f in p.signature.fields.items() if closed_set(f.annotation)
-    }
-    for name in (name for name in task.spec.outputs if name not in labelled):
+    types = field_types(task.program)
+    for name in (name for name in task.spec.outputs if not closed_set(types.get(name))):
         texts = [row.get(name) for row in task.rows[:1000] if isinstance(row.get(name), str)]
         long = sum(len(text.split()) >= _LONG_WORDS or len(text) > _LONG_CHARACTERS for text in texts)
         if 2 * long > len(task.rows[:1000]):
@@ -114,18 +111,17 @@ def _own_program(path: Path, options: TaskOptions) -> FileTask:
         raise InputError("--instructions and --chain-of-thought do not apply to --program. Set them in your program.")
     program = import_program(str(options.program))
     table = read_table(path, encoding=options.encoding)
-    types = {name: f.annotation for p in program.predictors() for name, f in p.signature.fields.items()}
-    names = {field_name(name): name for name in types}
-    columns = [names.get(column, column) for column in table.columns]
+    types = field_types(program)
+    fields = {field_name(name): name for name in types}
+    columns = [fields.get(column, column) for column in table.columns]
     inputs, outputs = (
-        [names.get(field_name(n), field_name(n)) for n in side or ()] for side in (options.inputs, options.outputs)
+        [fields.get(field_name(n), field_name(n)) for n in side or ()] for side in (options.inputs, options.outputs)
     )
-    answers = dict.fromkeys(name for p in program.predictors() for name in answer_fields(p.signature))
-    outputs = outputs or [name for name in answers if name in columns] or columns[-1:]
+    outputs = outputs or [name for name in answers_of(program) if name in columns] or columns[-1:]
     if unknown := [name for name in (*inputs, *outputs) if name not in columns]:
         raise InputError(f"{path} has no column {unknown[0]!r}. Its columns are {', '.join(columns)}.")
     rows: list[dspy.Example] = []
-    blank, numbers = [], []
+    blank, names = [], []
     for number, cells in zip(table.numbers, table.rows, strict=True):
         values = dict(zip(columns, (cells[column] for column in table.columns), strict=True))
         optional = [name for name in outputs if allows_none(types.get(name))]
@@ -135,29 +131,14 @@ def _own_program(path: Path, options: TaskOptions) -> FileTask:
             continue
         row = dspy.Example({name: _typed(value, types.get(name), name, number) for name, value in values.items()})
         rows.append(row.with_inputs(*inputs) if inputs else row)
-        numbers.append(number)
+        names.append(f"row {number}")
     description = [f"{len(rows):,} rows for {options.program}. Output: {', '.join(outputs)}.", *table.notes]
     if blank:
         description.append(f"Left out for having no answer: rows {', '.join(blank[:10])} ({len(blank)} in all).")
-    rows = _checked(rows, numbers, program, description)
+    rows = [row.example for row in distinct(read_rows(rows, "file", program, description, names), program, description)]
     metric = _same_answer({name: bool(closed_set(types.get(name))) for name in outputs})
     spec = TaskSpec(inputs=list(rows[0].inputs().keys()), outputs=outputs, program=options.program)
     return FileTask(program, metric, rows, description, spec)
-
-
-def _checked(rows: list[dspy.Example], numbers: list[int], program: dspy.Module, notes: list[str]) -> list[Any]:
-    """The distinct rows, checked against the program. Messages point to rows by their numbers in the file."""
-
-    def renumbered(message: object) -> str:
-        return re.sub(r"file\[(\d+)\]", lambda found: f"row {numbers[int(found[1])]}", str(message))
-
-    found: list[str] = []
-    try:
-        checked = distinct(read_rows(rows, "file", program, found), program, found)
-    except InputError as error:
-        raise InputError(renumbered(error)) from None
-    notes += map(renumbered, found)
-    return [row.example for row in checked]
 
 
 def _typed(value: Any, annotation: Any, name: str, number: int) -> Any:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from shotsmith.cli.options import ModelOptions, Out, Seed, TaskOptions, TestSize, with_option_groups
-from shotsmith.cli.terminal import Output
 
 if TYPE_CHECKING:
     from shotsmith.cli.outputs import OutFolder
@@ -25,8 +24,8 @@ def command(
     out: Out = Path("shotsmith-transfer"),
 ) -> None:
     """Move demos to the model named by --model, racing them there against fresh ones if rows are given."""
-    from shotsmith.cli.held_out import HeldOutTest, score_and_save
-    from shotsmith.cli.models import connected, shared_budget
+    from shotsmith.cli.held_out import HeldOutTest
+    from shotsmith.cli.models import connected, may_start
     from shotsmith.cli.outputs import COMPILED_FILES, OutFolder, exemplars_path
     from shotsmith.cli.spec import TaskSpec
     from shotsmith.cli.splits import UsedRows, hold_out
@@ -34,7 +33,7 @@ def command(
     from shotsmith.optimizers.transfer import DEFAULT_CHECKS, verifier
     from shotsmith.programs.exemplars import ExemplarSet
 
-    output, source = Output(options.as_json), ExemplarSet.load(exemplars_path(exemplars))
+    output, source = options.output, ExemplarSet.load(exemplars_path(exemplars))
     folder = OutFolder(out, COMPILED_FILES, output)
     folder.protect(exemplars_path(exemplars), file)
     if file is None:
@@ -42,7 +41,6 @@ def command(
         return
     task = load_task(file, task_options, TaskSpec.of(source.origin))
     split = hold_out(task, test_size, seed, UsedRows.of(source, task))
-    task.spec.split = split.spec
     output.say("\n".join([*task.description, *split.notes]))
     output.say(f"Target: {options.model}. Training on {len(split.train):,} rows; {len(split.test):,} are held out.\n")
     source, votes = source.replace(votes=None), source.votes_added_to(task.program)
@@ -56,14 +54,11 @@ def command(
         checks = checks or min(DEFAULT_CHECKS, test.checks_left or DEFAULT_CHECKS)
         search = verifier(task.metric, source, task.program, checks=checks, seed=seed, **access.as_keywords())
         estimate = (search.estimate(task.program, split.train) + test.estimate()).within(access.budget)
-        if options.dry_run:
-            output.estimate(estimate)
+        if not may_start(estimate, options, access, folder):
             return
-        budget = shared_budget(access, estimate)
-        folder.require_writable()
         moved = search.compile(task.program, split.train)
         assert search.report
-        score_and_save(test, {"copied": copied, "verified": moved}, search.report, task.spec, folder, budget)
+        test.run_and_save({"copied": copied, "verified": moved}, search.report, folder)
 
 
 def _copy(source: "ExemplarSet", options: ModelOptions, folder: "OutFolder") -> None:
@@ -71,13 +66,12 @@ def _copy(source: "ExemplarSet", options: ModelOptions, folder: "OutFolder") -> 
     from shotsmith.cli.outputs import EXEMPLARS_FILE
     from shotsmith.optimizers.transfer import transfer
     from shotsmith.oracles.estimate import Estimate
-    from shotsmith.oracles.requests.budget import Cost
 
-    output = folder.output
+    output = options.output
     with connected(options) as access:
         copy = transfer(source.replace(origin=source.origin | {"checked": False}), to=access.lm)
     if options.dry_run:
-        output.estimate(Estimate(Cost(), Cost()))
+        output.estimate(Estimate())
         return
     output.say(f"Copied unverified: these demos were never tried on {options.model}.")
     output.say("A small model's best set can be below average on a large one. Give a file of rows to check it.")

@@ -12,12 +12,13 @@ import numpy as np
 
 from shotsmith.data.answer_types import answer_type
 from shotsmith.data.repeats import find_repeats
+from shotsmith.data.wording import listed
 from shotsmith.errors import InputError
 from shotsmith.programs.content import content_key
 from shotsmith.programs.demos import saved_values
 from shotsmith.programs.labels import allows_none, closed_set
 from shotsmith.programs.self_consistency import SelfConsistency
-from shotsmith.programs.structure import answer_fields, modules_of
+from shotsmith.programs.structure import answer_fields, field_types, modules_of
 
 MOST_ROWS = 1_000_000
 
@@ -32,8 +33,8 @@ class Row:
     key: str
 
 
-def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> list[Row]:
-    """Rows from a list of `dspy.Example` or of dicts, a pandas frame or a Hugging Face data set."""
+def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str], names: Sequence[str] = ()) -> list[Row]:
+    """From a list of `dspy.Example` or of dicts, a pandas frame or a Hugging Face data set. Messages use `names`."""
     signature = getattr(_core_predictor(program), "signature", None)
     required, accepted = _parameters(program, signature)
     # A module of the user's own may turn its predictors' outputs into something else, so their types do not bind it.
@@ -45,7 +46,7 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str]) -> 
     whole = {name for each in signatures for name, f in each.fields.items() if f.annotation in (int, int | None)}
     rows, blank = [], []
     for index, record in enumerate(_records(data, title, program)):
-        name = f"{title}[{index}]"
+        name = names[index] if names else f"{title}[{index}]"
         if not isinstance(record, dspy.Example | Mapping):
             raise InputError(f"{name} is a {type(record).__name__}. Give each row as a dspy.Example or a dict.")
         values = {key: _plain(value, whole=key in whole) for key, value in saved_values(record, signatures).items()}
@@ -83,10 +84,6 @@ def distinct(rows: Sequence[Row], program: dspy.Module, notes: list[str]) -> lis
     return [rows[place] for place in kept]
 
 
-def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
 def _core_predictor(program: dspy.Module) -> dspy.Predict | None:
     """The one predictor whose signature is the whole program's, though it may retrieve or be voted on."""
     if isinstance(program, SelfConsistency):
@@ -110,7 +107,7 @@ def _records(data: Any, title: str, program: dspy.Module) -> Iterable[Any]:
     if hasattr(records, "itertuples"):
         return records.to_dict("records")
     # Hugging Face stores a class as its number. Prompts want its name, unless the signature asks for the number.
-    fields = {name: field.annotation for p in program.predictors() for name, field in p.signature.fields.items()}
+    fields = field_types(program)
     numeric = {name for name, kind in fields.items() if kind is int or isinstance((closed_set(kind) or [""])[0], int)}
     classes = {
         column: feature.names

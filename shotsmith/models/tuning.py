@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from importlib import import_module
 from typing import NamedTuple
 
-from shotsmith.errors import InputError, ModelError
+from shotsmith.errors import InputError, ModelError, require_whole
 from shotsmith.models.local import LocalLM
 
 _LORA_RATE, _FULL_RATE = 1e-3, 1e-4
@@ -24,8 +23,7 @@ class Tuning:
         for name, value in (("epochs", self.epochs), ("learning_rate", self.rate)):
             if not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise InputError(f"{name} is {value!r}. Give a number above 0.")
-        if not (isinstance(self.batch_size, int) and self.batch_size > 0):
-            raise InputError(f"batch_size is {self.batch_size!r}. Give a whole number of 1 or more.")
+        require_whole(1, batch_size=self.batch_size)
 
     @property
     def rate(self) -> float:
@@ -63,11 +61,3 @@ def _end_token(lm: LocalLM) -> int:
     if token is None:
         raise ModelError(f"The tokenizer of {lm.source!r} has no end token to teach. Give it an eos_token.")
     return token
-
-
-def require_extra() -> None:
-    for package in ("accelerate", "peft"):
-        try:
-            import_module(package)
-        except ImportError:
-            raise InputError(f"Fine-tuning needs {package}. In the clone, run: pip install '.[finetune]'") from None

@@ -8,7 +8,7 @@ from typing import Any
 import dspy
 
 from shotsmith.data.labels import Labels
-from shotsmith.data.rows import listed
+from shotsmith.data.wording import listed
 from shotsmith.oracles.progress import dollars
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.plan import Plan

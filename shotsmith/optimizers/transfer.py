@@ -23,7 +23,7 @@ from shotsmith.oracles.spending import logger
 from shotsmith.programs.demos import stored
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.plan import Plan
-from shotsmith.programs.structure import all_predictors, clone
+from shotsmith.programs.structure import with_lm
 
 DEFAULT_CHECKS = 200
 COPIED, RANDOM = "the copied demos", "random demos"
@@ -75,16 +75,10 @@ def _copy(source: ExemplarSet, program: dspy.Module | None, to: dspy.BaseLM, set
     moved = source.for_model(to.model).replace(origin={**source.origin, "copied_unverified_to": to.model})
     if program is None:
         return moved
-    applied = moved.apply(_unbound(program), embedder=settings.get("embedder"), cache_dir=settings.get("cache_dir"))
+    applied = moved.apply(
+        with_lm(program, None), embedder=settings.get("embedder"), cache_dir=settings.get("cache_dir")
+    )
     return attach(Report(optimizer="Transfer", model=to.model, demos=source.size, verdict=verdict), applied)
-
-
-def _unbound(program: dspy.Module) -> dspy.Module:
-    """A copy that calls whichever model is configured, and not the source's."""
-    copy = clone(program)
-    for predictor in all_predictors(copy):
-        predictor.lm = None
-    return copy
 
 
 def verifier(metric: Callable[..., Any], source: ExemplarSet, program: dspy.Module, **settings: Any) -> Race:
@@ -115,7 +109,7 @@ class _FromSource(Race):
     source: ExemplarSet
 
     def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
-        copied = self.source.apply_unchecked(self.source.voting(_unbound(student)), self.cache_dir)
+        copied = self.source.apply_unchecked(self.source.voting(with_lm(student, None)), self.cache_dir)
         # Traces are bootstrapped from the program as it is without the source's demos.
         teacher = Plan.of(copied).without_demos().apply(copied) if teacher is None else teacher
         problem = super()._read(copied, trainset, valset, teacher)

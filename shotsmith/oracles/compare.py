@@ -16,7 +16,7 @@ from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
 from shotsmith.oracles.metric import filled
 from shotsmith.oracles.refusals import check_metric_can_read, refuse_if_uncapped
-from shotsmith.oracles.requests.budget import Budget, Cost
+from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
 from shotsmith.storage import PathLike
@@ -177,4 +177,4 @@ def _read(programs: Any, testset: Any, metric: Callable[..., Any], access: Acces
 def _cost(programs: Mapping[str, dspy.Module], rows: list[Row], metric: Callable[..., Any], access: Access) -> Estimate:
     longest = max(rows, key=lambda row: demo_tokens(row.inputs))
     costs = (cost_of_a_check([(p, row) for row in rows[:5]], (p, longest), metric, access) for p in programs.values())
-    return sum(costs, Estimate(Cost(), Cost())).times(len(rows), len(rows))
+    return sum(costs, Estimate()).times(len(rows), len(rows))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_origin
 
 import dspy
@@ -28,7 +28,7 @@ from shotsmith.programs.adapter_wrapper import AdapterWrapper, Call, current_ada
 from shotsmith.programs.content import as_text, rough_tokens
 from shotsmith.programs.labels import closed_set
 from shotsmith.programs.self_consistency import SelfConsistency
-from shotsmith.programs.structure import all_predictors, clone, modules_of, run_program, sole_predictor
+from shotsmith.programs.structure import all_predictors, clone, modules_of, run_program, sole_predictor, with_lm
 
 _UNSEEN_TEXT = "word " * 100  # stands in for a field that the rows do not hold, such as a rationale
 _LONGEST_REHEARSAL = 200  # calls; a loop that waits for a real answer would never end
@@ -41,8 +41,8 @@ _rehearsing: ContextVar[bool] = ContextVar("rehearsing")
 class Estimate:
     """The expected cost with an empty cache, and an upper figure. Retries of failed requests come on top."""
 
-    expected: Cost
-    upper: Cost
+    expected: Cost = field(default_factory=Cost)
+    upper: Cost = field(default_factory=Cost)
     priced: bool = True
     notes: tuple[str, ...] = ()
 
@@ -103,7 +103,7 @@ class _DryRun(_dspy.BaseCallback):
     """
 
     def __init__(self, row: Row, access: Access) -> None:
-        self.estimate = Estimate(Cost(), Cost())
+        self.estimate = Estimate()
         self.log = RequestLog()
         self._row, self._prices = row, access.budgets.prices
         self._contexts: dict[str, Any] = {}
@@ -193,9 +193,7 @@ def _without_sending(dry_run: _DryRun, function: Callable[[], Any]) -> Exception
 
 def _rehearsed(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
     """The cost of one check, by running the program, with its tools, and the metric."""
-    row, program = own_copy(row), clone(program)
-    for predictor in all_predictors(program):
-        predictor.lm = access.lm or predictor.lm
+    row, program = own_copy(row), with_lm(program, access.lm) if access.lm else clone(program)
     for module in modules_of(program):
         if isinstance(module, SelfConsistency):
             module.early_stop = False  # made-up votes always agree; real ones may not
@@ -214,7 +212,7 @@ def _rehearsed(program: dspy.Module, row: Row, metric: Callable[..., Any], acces
 def cost_from_signatures(program: dspy.Module, row: Row, access: Access) -> Estimate:
     """The cost of one check if each predictor is called once for each vote. None of the user's code is run."""
     voters = [module for module in modules_of(program) if isinstance(module, SelfConsistency)]
-    total = Estimate(Cost(), Cost())
+    total = Estimate()
     for predictor in all_predictors(program):
         dry_run, lm = _DryRun(row, access), access.lm or predictor.lm or dspy.settings.lm
         # Inputs that the row lacks come from the program's own code, so any text stands for them.
@@ -233,7 +231,7 @@ def error_of_metric(program: dspy.Module, row: Row, metric: Callable[..., Any], 
     """What the metric raises on this row and a prediction of the program's shape. The program is not run."""
     row = own_copy(row)
     dry_run = _DryRun(row, access)
-    outputs = {name: field for each in all_predictors(program) for name, field in each.signature.output_fields.items()}
+    outputs = {name: f for each in all_predictors(program) for name, f in each.signature.output_fields.items()}
     prediction = dspy.Prediction({**({} if sole_predictor(program) else row.example), **dry_run.made_up(outputs)})
     return _without_sending(dry_run, lambda: Metric(metric)(row.example, prediction))
 

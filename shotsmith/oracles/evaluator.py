@@ -13,7 +13,7 @@ import dspy
 
 from shotsmith import _dspy
 from shotsmith.data.rows import Row
-from shotsmith.errors import InputError
+from shotsmith.errors import InputError, require_whole
 from shotsmith.oracles.checks import Check, Outcome, Variant
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
@@ -59,8 +59,7 @@ class Access:
             raise InputError(f"lm is {self.lm!r}. Give a model object, such as dspy.LM('openai/gpt-6-luna').")
         if self.budget is not None and not isinstance(self.budget, Budget):
             raise InputError(f"budget is {self.budget!r}. Give a Budget, such as Budget(calls=1000, usd=2.00).")
-        if not isinstance(self.num_threads, int) or self.num_threads < 1:
-            raise InputError(f"num_threads is {self.num_threads!r}. Give a whole number of 1 or more.")
+        require_whole(1, num_threads=self.num_threads)
         if not (is_amount(self.patience) or self.patience == math.inf):
             raise InputError(f"patience is {self.patience!r}. Give a number of seconds, 0 or more.")
 

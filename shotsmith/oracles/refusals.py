@@ -12,7 +12,7 @@ from shotsmith.oracles.estimate import Estimate, error_of_metric
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import DEFAULT_CALLS
 from shotsmith.programs.self_consistency import SelfConsistency
-from shotsmith.programs.structure import all_predictors, answer_fields, modules_of
+from shotsmith.programs.structure import all_predictors, answers_of, modules_of
 
 
 def refuse_if_uncapped(
@@ -40,7 +40,7 @@ def require_a_cap(cost: Estimate) -> None:
 
 def check_metric_can_read(rows: list[Row], program: dspy.Module, metric: Callable[..., Any], access: Access) -> None:
     """A row with none of the outputs may suit a judge, or may lack its answer. Trying the metric tells which."""
-    outputs = list(dict.fromkeys(name for p in program.predictors() for name in answer_fields(p.signature)))
+    outputs = answers_of(program)
     doubtful = {tuple(row.example): row for row in reversed(rows) if not any(name in row.example for name in outputs)}
     for fields, row in list(doubtful.items())[:10]:
         error = error_of_metric(program, row, metric, access)

@@ -111,6 +111,14 @@ def with_demos(program: dspy.Module, demos: DemosByPredictor) -> dspy.Module:
     return changed
 
 
+def with_lm(program: dspy.Module, lm: dspy.BaseLM | None) -> dspy.Module:
+    """A copy in which every predictor calls `lm`, or with None whichever model is configured."""
+    changed = clone(program)
+    for predictor in all_predictors(changed):
+        predictor.lm = lm
+    return changed
+
+
 def all_predictors(program: dspy.Module) -> list[dspy.Predict]:
     """Every predictor that can be called, even those inside compiled parts, which DSPy does not list."""
     return [module for module in modules_of(program) if isinstance(module, dspy.Predict)]
@@ -135,6 +143,14 @@ def answer_fields(signature: type[dspy.Signature]) -> list[str]:
     fields = signature.output_fields
     answers = [name for name in fields if name != "reasoning" and fields[name].annotation is not dspy.Reasoning]
     return answers or list(fields)
+
+
+def answers_of(program: dspy.Module) -> list[str]:
+    return list(dict.fromkeys(name for each in program.predictors() for name in answer_fields(each.signature)))
+
+
+def field_types(program: dspy.Module) -> dict[str, Any]:
+    return {name: field.annotation for each in program.predictors() for name, field in each.signature.fields.items()}
 
 
 def has_method(program: dspy.Module, name: str) -> bool:

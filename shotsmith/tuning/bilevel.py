@@ -10,10 +10,11 @@ from typing import Any, cast
 
 import dspy
 
-from shotsmith.data.rows import distinct, listed, read_rows
-from shotsmith.errors import InputError, require_whole
+from shotsmith.data.rows import distinct, read_rows
+from shotsmith.data.wording import listed
+from shotsmith.errors import InputError, require_extra, require_whole
 from shotsmith.models.local import LocalLM
-from shotsmith.models.tuning import Lesson, Tuning, require_extra
+from shotsmith.models.tuning import Lesson, Tuning
 from shotsmith.optimizers.feeder.optimizer import Feeder
 from shotsmith.optimizers.feeder.pool import Pool, row_id
 from shotsmith.optimizers.report import Report
@@ -25,7 +26,7 @@ from shotsmith.oracles.requests.cache import digest
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.chat_export import calls_of, conversation
 from shotsmith.programs.plain_adapter import PlainAdapter
-from shotsmith.programs.structure import all_predictors, clone
+from shotsmith.programs.structure import with_lm
 from shotsmith.storage import PathLike
 from shotsmith.tuning.model_folder import ModelFolder
 from shotsmith.tuning.tuned import MiningStep, Tuned, TuningStep, read_step
@@ -102,13 +103,12 @@ class TuningJob:
                 "For a hosted model, `shotsmith mine` writes the pool in OpenAI's fine-tuning format."
             )
         require_whole(1, iterations=self.iterations)
-        require_extra()
+        require_extra("Fine-tuning", "finetune", "accelerate", "peft")
         self._feeder(lm, 1).access.models_of(self.program)
         self._notes: list[str] = []
         rows = distinct(read_rows(self.trainset, "trainset", self.program, self._notes), self.program, self._notes)
-        tested = (
-            set() if self.testset is None else {r.key for r in read_rows(self.testset, "testset", self.program, [])}
-        )
+        test_rows = [] if self.testset is None else read_rows(self.testset, "testset", self.program, [])
+        tested = {row.key for row in test_rows}
         self._leave_out([row.name for row in rows if row.key in tested], "being in the testset")
         rows = [row for row in rows if row.key not in tested]
 
@@ -194,7 +194,7 @@ class TuningJob:
             self._folder.record([dataclasses.asdict(each) for each in result.steps])
 
     def _test(self, tuned: LocalLM) -> Comparison:
-        programs = {"before": _bound(self.program, self._model(0)), "after": _bound(self.program, tuned)}
+        programs = {"before": with_lm(self.program, self._model(0)), "after": with_lm(self.program, tuned)}
         return run_comparison(programs, self.testset, self.metric, dataclasses.replace(self.access, lm=None))
 
     def _model(self, iteration: int) -> LocalLM:
@@ -228,10 +228,3 @@ class TuningJob:
     def _leave_out(self, names: list[str], reason: str) -> None:
         if names:
             self._notes.append(f"Left out for {reason}: {listed(names)}.")
-
-
-def _bound(program: dspy.Module, lm: LocalLM) -> dspy.Module:
-    bound = clone(program)
-    for predictor in all_predictors(bound):
-        predictor.lm = lm
-    return bound

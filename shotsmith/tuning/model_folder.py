@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from shotsmith.errors import InputError, StorageError
+from shotsmith.errors import InputError, StorageError, storing
 from shotsmith.optimizers.feeder.pool import Pool
 from shotsmith.storage import PathLike, read_document, read_json, write_document
 
@@ -54,28 +54,21 @@ class ModelFolder:
         return self._work / f"model-{iteration}"
 
     def discard_model(self, iteration: int) -> None:
-        _remove(self.model_path(iteration))
+        shutil.rmtree(self.model_path(iteration), ignore_errors=True)
 
     @contextmanager
     def claimed(self, *, keep_original: bool) -> Iterator[None]:
         """Begin or resume the job. `keep_original` first copies the folder's own model aside, as iteration 0."""
-        lock = FileLock(self._work / "lock", blocking=False)
-        with self._explained():
-            self._work.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        try:
-            with self._explained():
-                self._require_permission()  # another process may have come and gone
-                if self.steps is None:
-                    self._begin(keep_original)
+        with self._explained(), FileLock(self._work / "lock", blocking=False):
+            self._require_permission()  # another process may have come and gone
+            if self.steps is None:
+                self._begin(keep_original)
             yield
-        finally:
-            lock.release()
 
     def _begin(self, keep_original: bool) -> None:
         self._state.unlink(missing_ok=True)
         for leftover in self._work.glob("model-*"):
-            _remove(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)
         if keep_original:
             self.model_path(0).mkdir()
             for file in self._model_files():
@@ -84,19 +77,18 @@ class ModelFolder:
 
     def publish(self, iteration: int, pools: Sequence[Pool]) -> None:
         """Replace the folder's model. Its config goes first and comes last, so that a mixture never loads."""
-        with self._explained():
-            draft = self._work / "draft"
-            _remove(draft)
-            # Copied, so that an interrupted move can be done again; with their times, which the cache goes by.
-            shutil.copytree(self.model_path(iteration), draft)
-            old = [*self._model_files(), *self._records.glob("pool-[0-9]*.json"), self._records / "report.json"]
-            for file in sorted(old, key=lambda file: file.name != _CONFIG):
-                file.unlink(missing_ok=True)
-            for file in sorted(draft.iterdir(), key=lambda file: file.name == _CONFIG):
-                if file.is_dir():  # a tokenizer's further chat templates
-                    shutil.copytree(file, self.path / file.name, dirs_exist_ok=True)
-                else:
-                    file.replace(self.path / file.name)
+        draft = self._work / "draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        # Copied, so that an interrupted move can be done again; with their times, which the cache goes by.
+        shutil.copytree(self.model_path(iteration), draft)
+        old = [*self._model_files(), *self._records.glob("pool-[0-9]*.json"), self._records / "report.json"]
+        for file in sorted(old, key=lambda file: file.name != _CONFIG):
+            file.unlink(missing_ok=True)
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == _CONFIG):
+            if file.is_dir():  # a tokenizer's further chat templates
+                shutil.copytree(file, self.path / file.name, dirs_exist_ok=True)
+            else:
+                file.replace(self.path / file.name)
         for number, pool in enumerate(pools, 1):
             pool.save(self._records / f"pool-{number}.json")
 
@@ -114,9 +106,8 @@ class ModelFolder:
             return
         if not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and a model needs a folder. Choose another path.")
-        if self.steps is not None or not any(
-            path != self._work or self._state.exists() for path in self.path.iterdir()
-        ):
+        is_empty = set(self.path.iterdir()) <= {self._work} and not self._state.exists()
+        if is_empty or self.steps is not None:
             return
         if not self._overwrite:
             holds = "an unfinished job with other rows or settings" if self._state.exists() else "files already"
@@ -140,15 +131,8 @@ class ModelFolder:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Timeout:
-            raise StorageError(f"Another process is tuning into {self.path}. Wait, or choose another folder.") from None
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write in {self.path}: {error.strerror or error}. Free some space or choose another folder."
-            ) from None
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+        with storing(f"Cannot write in {self.path}"):
+            try:
+                yield
+            except Timeout:
+                raise StorageError(f"Another process is tuning into {self.path}. Wait, or choose another.") from None

@@ -11,7 +11,7 @@ from scripted import exact
 from servers.real import CONTEXT, ONE_LABEL, LlamaServer, Review, review, reviews
 
 from shotsmith import Budget, PlainAdapter, Race
-from shotsmith.optimizers.exemplar_pool import Arena
+from shotsmith.optimizers.exemplar_pool import ExemplarPool
 from shotsmith.programs.probabilities import label_logprobs, logprob_settings
 
 FOLDER = Path(__file__).parents[2] / ".llama"
@@ -64,14 +64,14 @@ def test_a_prompt_past_the_context_is_counted_and_the_run_goes_on(server, engine
 
 @pytest.mark.parametrize("engine", ["litellm", "lm15"])
 def test_the_search_gets_label_margins(server, engine, monkeypatch):
-    seen, run = [], Arena.__call__
+    seen, run = [], ExemplarPool.__call__
 
     def watched(arena, trials):
         results = run(arena, trials)
         seen.extend(zip(results.scores, results.margins, strict=True))
         return results
 
-    monkeypatch.setattr(Arena, "__call__", watched)
+    monkeypatch.setattr(ExemplarPool, "__call__", watched)
     compile_on(server, engine, checks=8, logprobs=True)
     read = [(score, margin) for score, margin in seen if math.isfinite(margin)]
     assert len(read) >= len(seen) / 2 > 0

@@ -4,7 +4,7 @@ from typing import Any
 
 from shotsmith.data.readers.table import Table
 from shotsmith.data.readers.values import folded
-from shotsmith.data.readers.wording import shown
+from shotsmith.data.wording import shown
 from shotsmith.errors import InputError
 
 _ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}

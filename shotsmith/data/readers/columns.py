@@ -11,7 +11,7 @@ from shotsmith.data.readers import limits
 from shotsmith.data.readers.names import field_name
 from shotsmith.data.readers.table import Table
 from shotsmith.data.readers.values import as_text, folded
-from shotsmith.data.readers.wording import listed, shown
+from shotsmith.data.wording import listed, shown
 from shotsmith.errors import InputError
 
 _SAMPLE_ROWS = 5000

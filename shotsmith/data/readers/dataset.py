@@ -14,8 +14,8 @@ from shotsmith.data.readers.formats import naming, read_table
 from shotsmith.data.readers.names import field_name
 from shotsmith.data.readers.table import Table
 from shotsmith.data.readers.values import as_text, commonest_spellings
-from shotsmith.data.readers.wording import listed, rows_named, shown
 from shotsmith.data.repeats import find_repeats
+from shotsmith.data.wording import listed, rows_named, shown
 from shotsmith.errors import InputError
 from shotsmith.programs.content import content_key
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from shotsmith.data.closed_sets import MAX_LABELS, is_number
 from shotsmith.data.readers import limits
 from shotsmith.data.readers.table import NumberedRow, Table, build_table, is_named
-from shotsmith.data.readers.wording import rows_named, shown
+from shotsmith.data.wording import rows_named, shown
 from shotsmith.errors import InputError
 
 _MAX_TITLE_ROWS = 20

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from shotsmith.data.readers.wording import shown
+from shotsmith.data.wording import shown
 from shotsmith.errors import InputError
 
 # Attributes of dspy.Signature, Example and Prediction, arguments that Predict and Example take for themselves, and

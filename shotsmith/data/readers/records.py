@@ -8,7 +8,7 @@ from typing import Any
 from shotsmith.data.readers import limits
 from shotsmith.data.readers.table import NumberedRow, Table, build_table
 from shotsmith.data.readers.values import folded
-from shotsmith.data.readers.wording import listed, shown
+from shotsmith.data.wording import listed, shown
 from shotsmith.errors import InputError
 from shotsmith.storage import nests_deeper
 

@@ -8,7 +8,7 @@ from typing import Any
 from shotsmith.data.readers import limits
 from shotsmith.data.readers.names import field_names
 from shotsmith.data.readers.values import as_text
-from shotsmith.data.readers.wording import shown
+from shotsmith.data.wording import shown
 from shotsmith.errors import InputError
 from shotsmith.storage import nests_deeper
 

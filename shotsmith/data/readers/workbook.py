@@ -10,7 +10,7 @@ from shotsmith.data.readers import limits
 from shotsmith.data.readers.grid import table_from_grid
 from shotsmith.data.readers.table import NumberedRow, Table
 from shotsmith.data.readers.values import as_text
-from shotsmith.data.readers.wording import listed, rows_named, shown
+from shotsmith.data.wording import listed, rows_named, shown
 from shotsmith.errors import InputError
 
 _FILLED_CELL = re.compile(rb' r="([A-Z]{1,3})(\d{1,9})"[^>/]{0,200}>')

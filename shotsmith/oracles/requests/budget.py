@@ -139,10 +139,6 @@ class Budget:
         """Whether a request's size matters, so that its reply needs a bound."""
         return self.usd is not None or self.tokens is not None
 
-    def uncapped(self) -> "Budget":
-        """No caps, and the same prices."""
-        return Budget(prices=self.prices)
-
     def left(self) -> dict[str, float]:
         """What each cap still allows."""
         spent = self.spent

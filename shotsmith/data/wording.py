@@ -1,4 +1,4 @@
-"""Users' values and row numbers in messages, kept short however large the file is."""
+"""Users' values and row numbers in messages, kept short however many there are."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,9 @@ def shown(value: object) -> str:
     return repr(text if len(text) <= _MAX_SHOWN_CHARACTERS else text[:_MAX_SHOWN_CHARACTERS] + "...")
 
 
-def listed(items: Sequence[object], limit: int = 10) -> str:
-    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(map(str, items[:limit])) + more
+def listed(items: Sequence[object], most: int = 10) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
 
 
 def rows_named(numbers: Sequence[int]) -> str:
