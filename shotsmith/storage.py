@@ -30,6 +30,11 @@ def cache_folder(chosen: PathLike | None = None) -> Path:
     return Path(chosen or os.environ.get("SHOTSMITH_CACHE_DIR") or "~/.cache/shotsmith").expanduser()
 
 
+def open_store(folder: Path) -> diskcache.Cache:
+    """Opening writes the settings, so a read-only folder fails here, before anything is paid for."""
+    return diskcache.Cache(str(folder), disk=RawDisk, eviction_policy="none", cull_limit=0)
+
+
 class RawDisk(diskcache.Disk):
     """Keeps text and bytes inside the database as they are, and never unpickles what someone else put there."""
 

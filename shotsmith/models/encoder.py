@@ -12,7 +12,7 @@ import numpy as np
 
 from shotsmith.errors import InputError, ModelError, StorageError
 from shotsmith.models.checkpoint import without_progress_bar
-from shotsmith.storage import PathLike, RawDisk, cache_folder
+from shotsmith.storage import PathLike, cache_folder, open_store
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 FOLDER = "embeddings-v1"
@@ -49,7 +49,7 @@ def encode_cached(texts: Sequence[str], embedder: Embedder, cache_dir: PathLike 
     folder = cache_folder(cache_dir) / FOLDER
     keys = {text: hashlib.sha256(f"{embedder}\0{text}".encode()).hexdigest() for text in texts}
     try:
-        with diskcache.Cache(str(folder), disk=RawDisk, eviction_policy="none", cull_limit=0) as store:
+        with open_store(folder) as store:
             found = {text: store.get(key) for text, key in keys.items()}
             missing = [text for text, vector in found.items() if vector is None]
             for start in range(0, len(missing), _CHUNK):

@@ -79,14 +79,10 @@ class Estimate:
         return Estimate(cut(self.expected, left), Cost(int(calls), int(tokens), usd), self.priced, self.notes)
 
     def to_dict(self) -> dict[str, Any]:
-        figures = {"expected": self.expected, "upper": self.upper}
-        return {
-            **{
-                n: {"calls": c.calls, "tokens": c.tokens, "usd": c.usd if self.priced else None}
-                for n, c in figures.items()
-            },
-            "notes": list(self.notes),
-        }
+        def figures(cost: Cost) -> dict[str, Any]:
+            return {"calls": cost.calls, "tokens": cost.tokens, "usd": cost.usd if self.priced else None}
+
+        return {"expected": figures(self.expected), "upper": figures(self.upper), "notes": list(self.notes)}
 
     def __str__(self) -> str:
         lines = [
@@ -257,11 +253,9 @@ def rehearsals(allowed: bool = True) -> Iterator[None]:
 
 
 def cost_on_row(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
-    return (
-        _rehearsed(program, row, metric, access)
-        if _rehearsing.get(False)
-        else cost_from_signatures(program, row, access)
-    )
+    if _rehearsing.get(False):
+        return _rehearsed(program, row, metric, access)
+    return cost_from_signatures(program, row, access)
 
 
 def cost_of_a_check(

@@ -26,7 +26,7 @@ from shotsmith.oracles.requests.budget import (
     InternalBudget,
     is_amount,
 )
-from shotsmith.oracles.requests.cache import ReplyCache, RunCache
+from shotsmith.oracles.requests.cache import ReplyCache
 from shotsmith.oracles.requests.endpoint import identity
 from shotsmith.oracles.requests.meter import Meter, Route, metering
 from shotsmith.oracles.requests.scope import RequestLog, Scope, current_scope
@@ -96,7 +96,7 @@ class Access:
 class Evaluator:
     """Open one with `Evaluator.open`."""
 
-    def __init__(self, metric: Callable[..., Any], access: Access, cache: RunCache) -> None:
+    def __init__(self, metric: Callable[..., Any], access: Access, cache: ReplyCache) -> None:
         self.access, self.cache, self.budget = access, cache, access.budget_in_force()
         self.sender = Sender(access.num_threads, access.patience, _TIMEOUT)
         self.total = InternalBudget()
@@ -120,8 +120,8 @@ class Evaluator:
         cls, metric: Callable[..., Any], access: Access, title: str, expected_checks: int | None = None
     ) -> Iterator["Evaluator"]:
         """Inside, every request is metered. Running out of budget ends the block quietly and sets `exhausted`."""
-        with contextlib.closing(ReplyCache(access.cache_dir)) as disk:
-            self = cls(metric, access, RunCache(disk))
+        with contextlib.closing(ReplyCache(access.cache_dir)) as cache:
+            self = cls(metric, access, cache)
             self.expected_checks, route = expected_checks, Route(self.sender, self.cache)
             with (
                 contextlib.closing(self._workers),
@@ -211,7 +211,7 @@ class Evaluator:
                     if outcome.error:
                         self.errors.setdefault(outcome.unanswerable, outcome.error)
             if new_aliases and not meter.error:
-                self.cache.disk.put(new_aliases.copy())
+                self.cache.write(new_aliases.copy())
             _dspy.trim_history(self._history_start, _HISTORY)
         if len(outcomes) < len(checks):
             raise BudgetExhaustedError
@@ -223,14 +223,13 @@ class Evaluator:
         return list(found.values())
 
     def _recall(self, check: Check, alias: str) -> Outcome | None:
-        key = self.cache.disk.get(alias)
-        reply = self.cache.get(key) if isinstance(key, str) else None
-        if reply is None or check.variant.shortcut is None:
+        reply, shortcut = self.cache.by_alias(alias), check.variant.shortcut
+        if reply is None or shortcut is None:
             return None
         if reply.unanswerable or reply.response is None:
             return Outcome(0.0, None, reply.unanswerable)
         try:
-            return Outcome(0.0, check.variant.shortcut.parse(reply.response))
+            return Outcome(0.0, shortcut.parse(reply.response))
         except (dspy.AdapterParseError, ValueError):
             return unparsable([reply])
 

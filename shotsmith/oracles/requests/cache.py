@@ -19,7 +19,7 @@ from shotsmith._dspy import serialize_for_json
 from shotsmith.errors import StorageError
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.requests.reply import Reply
-from shotsmith.storage import PathLike, RawDisk, cache_folder
+from shotsmith.storage import PathLike, cache_folder, open_store
 
 FOLDER = "replies-v1"
 ALIAS_PREFIX = "alias:"
@@ -53,29 +53,68 @@ def as_json(value: Any) -> Any:
 
 
 class ReplyCache:
-    """JSON records by key, safe between threads and processes. Nothing is ever evicted."""
+    """The replies on disk, as one run uses them. It is safe between threads and processes, and never evicts.
+
+    A reply that may not be stored is remembered until the run ends.
+    """
 
     def __init__(self, cache_dir: PathLike | None = None) -> None:
         self.folder = cache_folder(cache_dir) / FOLDER
+        self.hits = 0
+        self._unstored: dict[str, Reply] = {}
+        self._costs: dict[str, Cost] = {}
+        self._locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
         self._writing = threading.Lock()  # SQLite makes a second writer sleep; a lock hands over at once
         with self._explaining_faults():
-            # Opening writes the settings, so a read-only folder fails here, before anything is paid for.
-            self._store = diskcache.Cache(str(self.folder), disk=RawDisk, eviction_policy="none", cull_limit=0)
+            self._store = open_store(self.folder)
 
-    def get(self, key: str) -> Any:
-        """The record, or None if there is none or it is damaged."""
+    @property
+    def asked(self) -> Cost:
+        """The cost of the distinct requests so far, cached or not. Faults and thread timing do not move it."""
+        with self._lock:
+            costs = list(self._costs.values())
+        return Cost(len(costs), sum(cost.tokens for cost in costs), math.fsum(cost.usd for cost in costs))
+
+    def lock_for(self, key: str) -> Any:
+        """Hold it while a request is sent, so that an identical one waits and then finds the reply."""
+        with self._lock:
+            return self._locks.setdefault(key, threading.Lock())
+
+    def get(self, key: str, request: Request | None = None) -> Reply | None:
+        reply = self._unstored.get(key) or Reply.load(self._read(key), request)
+        if reply:
+            with self._lock:
+                self.hits += 1
+                self._costs[key] = reply.cost
+        return reply
+
+    def put(self, key: str, reply: Reply) -> None:
+        with self._lock:
+            self._costs[key] = reply.cost
+        if reply.storable:
+            self.write({key: reply.dump()})
+        else:
+            self._unstored[key] = reply
+
+    def by_alias(self, alias: str) -> Reply | None:
+        key = self._read(alias)
+        return self.get(key) if isinstance(key, str) else None
+
+    def write(self, records: Mapping[str, Any]) -> None:
+        # SQLite waits a minute for another process. With `retry`, diskcache would spin for ever on a broken disk.
+        with self._explaining_faults(), self._writing, self._store.transact():
+            for key, record in records.items():
+                self._store.set(key, json.dumps(record))
+
+    def _read(self, key: str) -> Any:
+        """The JSON record, or None if there is none or it is damaged."""
         with self._explaining_faults():
             text = self._store.get(key)
         try:
             return json.loads(text)
         except (TypeError, ValueError):
             return None
-
-    def put(self, records: Mapping[str, Any]) -> None:
-        # SQLite waits a minute for another process. With `retry`, diskcache would spin for ever on a broken disk.
-        with self._explaining_faults(), self._writing, self._store.transact():
-            for key, record in records.items():
-                self._store.set(key, json.dumps(record))
 
     def close(self) -> None:
         self._store.close()
@@ -96,43 +135,3 @@ class ReplyCache:
                 f"The cache in {self.folder} is damaged: {error}. It was left as it is. "
                 "Restore it, choose another with cache_dir (--cache-dir), or run `shotsmith cache --clear`."
             ) from None
-
-
-class RunCache:
-    """The disk cache as one run uses it. A reply that may not be stored is remembered until the run ends."""
-
-    def __init__(self, disk: ReplyCache) -> None:
-        self.disk = disk
-        self.hits = 0
-        self._unstored: dict[str, Reply] = {}
-        self._costs: dict[str, Cost] = {}
-        self._locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
-
-    @property
-    def asked(self) -> Cost:
-        """The cost of the distinct requests so far, cached or not. Faults and thread timing do not move it."""
-        with self._lock:
-            costs = list(self._costs.values())
-        return Cost(len(costs), sum(cost.tokens for cost in costs), math.fsum(cost.usd for cost in costs))
-
-    def lock_for(self, key: str) -> Any:
-        """Hold it while a request is sent, so that an identical one waits and then finds the reply."""
-        with self._lock:
-            return self._locks.setdefault(key, threading.Lock())
-
-    def get(self, key: str, request: Request | None = None) -> Reply | None:
-        reply = self._unstored.get(key) or Reply.load(self.disk.get(key), request)
-        if reply:
-            with self._lock:
-                self.hits += 1
-                self._costs[key] = reply.cost
-        return reply
-
-    def put(self, key: str, reply: Reply) -> None:
-        with self._lock:
-            self._costs[key] = reply.cost
-        if reply.storable:
-            self.disk.put({key: reply.dump()})
-        else:
-            self._unstored[key] = reply

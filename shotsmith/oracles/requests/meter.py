@@ -12,7 +12,7 @@ from shotsmith import _dspy
 from shotsmith.errors import BudgetError, ShotsmithError
 from shotsmith.oracles.requests import provider_errors
 from shotsmith.oracles.requests.budget import Budget, BudgetExhaustedError, Cost, InternalBudget
-from shotsmith.oracles.requests.cache import RunCache, as_json, digest
+from shotsmith.oracles.requests.cache import ReplyCache, as_json, digest
 from shotsmith.oracles.requests.endpoint import identity, without_keys
 from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.requests.scope import AsyncCaller, RequestLog, Scope, current_scope, install, open_meters
@@ -25,7 +25,7 @@ class Route:
     """How requests are answered. A block keeps that of the block around it, and a run has its own."""
 
     sender: Sender
-    cache: RunCache | None = None
+    cache: ReplyCache | None = None
     """None leaves caching to DSPy, as each LM asks for it, and leaves errors about one request to the caller."""
     dry_run: Callable[[dspy.BaseLM, _dspy.PreparedCall], str] | None = None
     """Makes up the text of each reply. Then nothing is sent."""
@@ -83,7 +83,7 @@ class Meter:
         return result
 
     def _cached(
-        self, outgoing: Outgoing, sample: object, cache: RunCache, log: RequestLog | None
+        self, outgoing: Outgoing, sample: object, cache: ReplyCache, log: RequestLog | None
     ) -> tuple[Reply, bool]:
         """The reply, and whether it had to be sent."""
         key = digest(outgoing.endpoint, without_keys(outgoing.content), sample)

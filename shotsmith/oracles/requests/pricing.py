@@ -46,15 +46,9 @@ class Prices:
         self._tiers = _tiers(self._entry)
         self.known = all(name in self._tiers[0] for name in _RATES)
         wanted = REASONING_MAX_TOKENS if lm.supports_reasoning else DEFAULT_MAX_TOKENS
-        self.max_tokens = min(wanted, self._entry.get("max_output_tokens") or wanted)
-
-    @property
-    def context_length(self) -> int | None:
-        return self._entry.get("max_input_tokens")
-
-    @property
-    def max_output_tokens(self) -> int | None:
-        return self._entry.get("max_output_tokens")
+        self.context_length: int | None = self._entry.get("max_input_tokens")
+        self.max_output_tokens: int | None = self._entry.get("max_output_tokens")
+        self.max_tokens = min(wanted, self.max_output_tokens or wanted)
 
     def require(self) -> None:
         if not self.known:
