@@ -42,6 +42,10 @@ else:
 execute, aexecute = execution.execute, execution.aexecute
 """DSPy's own way from a call to its result: its cache, its retries and the engine."""
 
+# Keys of a field's `json_schema_extra`, attributes of a module and of an example, and a key of an LM's state.
+FIELD_SIDE, RENAMED_FROM, OWN_RATIONALE = "__dspy_field_type", "__dspy_reasoning_field", "__dspy_reasoning_fallback"
+COMPILED, INPUT_KEYS, LM_CLASS = "_compiled", "_input_keys", "_dspy_lm_class"
+
 _SETTING = "shotsmith_scope"
 
 
@@ -123,6 +127,14 @@ def asked_signature(
 ) -> Any:
     """The signature that the prompt is written for, less what the model does natively. It may add to `config`."""
     return adapter._call_preprocess(lm, config, signature, inputs)
+
+
+class Adapter(dspy.Adapter):
+    """One whose own `prepare(lm, config, signature)` stands for the step that `asked_signature` takes."""
+
+    def _call_preprocess(self, lm: dspy.BaseLM, lm_kwargs: dict[str, Any], signature: Any, inputs: Any) -> Any:
+        self.prepare(lm, lm_kwargs, signature)
+        return signature
 
 
 def parse_response(adapter: dspy.Adapter, asked: Any, signature: Any, response: Response) -> list[dict[str, Any]]:

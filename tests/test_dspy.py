@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import json
+import re
 from pathlib import Path
 
 import dspy
@@ -29,6 +30,22 @@ def test_no_other_module_imports_dspys_internals():
             if isinstance(node, ast.Import | ast.ImportFrom) and path.name != "_dspy.py":
                 names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
                 assert not [name for name in names if name.startswith("dspy.") and name != "dspy.lm15"], path
+
+
+def test_no_other_module_names_dspys_private_methods_or_keys():
+    private = re.compile(r'_call_p(re|ost)process|_engine_store|__dspy_|"_dspy_|[."](_compiled|_input_keys)\b')
+    sources = Path(shotsmith.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if private.search(path.read_text())] == ["_dspy.py"]
+
+
+def test_the_private_keys_are_still_dspys():
+    assert Colour.fields["answer"].json_schema_extra[_dspy.FIELD_SIDE] == "output"
+    assert getattr(dspy.Example(a=1, b=2).with_inputs("a"), _dspy.INPUT_KEYS) == {"a"}
+    assert getattr(dspy.ChainOfThought(Colour), _dspy.COMPILED) is False
+    reasoner = dspy.ChainOfThought(Colour).predict.signature
+    assert _dspy.OWN_RATIONALE in reasoner.fields["reasoning"].json_schema_extra
+    asked = _dspy.asked_signature(dspy.XMLAdapter(), model(), {}, reasoner, {})
+    assert next(iter(asked.output_fields.values())).json_schema_extra[_dspy.RENAMED_FROM] == "reasoning"
 
 
 def test_every_call_looks_up_execute_anew(monkeypatch):

@@ -10,6 +10,7 @@ from typing import Any
 import dspy
 import numpy as np
 
+from shotsmith._dspy import INPUT_KEYS
 from shotsmith.data.answer_types import answer_type
 from shotsmith.data.repeats import find_repeats
 from shotsmith.data.wording import listed
@@ -50,7 +51,7 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str], nam
         if not isinstance(record, dspy.Example | Mapping):
             raise InputError(f"{name} is a {type(record).__name__}. Give each row as a dspy.Example or a dict.")
         values = {key: _plain(value, whole=key in whole) for key, value in saved_values(record, signatures).items()}
-        declared = getattr(record, "_input_keys", None)
+        declared = getattr(record, INPUT_KEYS, None)
         inputs = {key: value for key, value in values.items() if key in (declared or accepted)}
         _check_fit(name, values, inputs, required, signature)
         if _all_missing(inputs, inputs) or (_all_missing(values, answers) and optional.isdisjoint(values)):

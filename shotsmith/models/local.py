@@ -12,6 +12,7 @@ from typing import Any
 import dspy
 from dspy.lm15 import Request, Response
 
+from shotsmith._dspy import LM_CLASS
 from shotsmith.errors import InputError, ModelError
 from shotsmith.models.checkpoint import Checkpoint
 
@@ -154,14 +155,11 @@ class LocalLM(dspy.LM):
             )
         return super().copy(**kwargs)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords that run another model in the same way."""
+        own = {"device": self._checkpoint.device, "dtype": self._checkpoint.dtype, "chat_template": self.chat_template}
+        return {**own, "cache": self.cache, "num_retries": self.num_retries, **self.kwargs}
+
     def dump_state(self) -> dict[str, Any]:
-        return {
-            "_dspy_lm_class": f"{LocalLM.__module__}.{LocalLM.__qualname__}",
-            "model": self.model,
-            "device": self._checkpoint.device,
-            "dtype": self._checkpoint.dtype,
-            "chat_template": self.chat_template,
-            "cache": self.cache,
-            "num_retries": self.num_retries,
-            **self.kwargs,
-        }
+        return {LM_CLASS: f"{LocalLM.__module__}.{LocalLM.__qualname__}", "model": self.model, **self.settings}

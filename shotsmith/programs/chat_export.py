@@ -6,7 +6,7 @@ from typing import Any
 
 import dspy
 
-from shotsmith._dspy import prompt_to_openai_messages
+from shotsmith._dspy import RENAMED_FROM, asked_signature, prompt_to_openai_messages
 from shotsmith.errors import InputError
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.labels import allows_none
@@ -47,7 +47,7 @@ def prompt_messages(
 ) -> list[dict[str, Any]]:
     """What the configured adapter sends to `lm`, or to the configured model."""
     adapter, inputs = current_adapter(), {name: values[name] for name in signature.input_fields}
-    asked = adapter._call_preprocess(lm or dspy.settings.lm or _TUNED, {}, signature, inputs)
+    asked = asked_signature(adapter, lm or dspy.settings.lm or _TUNED, {}, signature, inputs)
     return prompt_to_openai_messages(adapter.format(asked, demos, inputs))
 
 
@@ -57,9 +57,9 @@ def conversation(signature: type[dspy.Signature], values: dict[str, Any]) -> lis
     if isinstance(adapter, PlainAdapter):
         reply = adapter.training_pair(signature, values)[1].strip()
     else:
-        asked = adapter._call_preprocess(_TUNED, {}, signature, dict(values))
+        asked = asked_signature(adapter, _TUNED, {}, signature, dict(values))
         outputs = {
-            name: values.get(field.json_schema_extra.get("__dspy_reasoning_field", name), _NO_RATIONALE)
+            name: values.get(field.json_schema_extra.get(RENAMED_FROM, name), _NO_RATIONALE)
             for name, field in asked.output_fields.items()
         }
         reply = adapter.format_assistant_message_content(asked, outputs)

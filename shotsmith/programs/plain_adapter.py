@@ -10,14 +10,7 @@ import pydantic
 from dspy import AdapterParseError
 from pydantic.fields import FieldInfo
 
-from shotsmith._dspy import (
-    Prompt,
-    apply_output_field_defaults,
-    format_field_value,
-    generation_options,
-    parse_value,
-    user_message,
-)
+from shotsmith import _dspy
 from shotsmith.models.form import FORM_KEY, Blank, Form
 from shotsmith.models.local import LocalLM
 from shotsmith.programs.labels import NULL, allows_none, closed_set, label_text
@@ -28,15 +21,15 @@ _DECORATION = " \t*_`\"'"
 _MOST_STOPS = 4  # OpenAI's limit
 
 
-class PlainAdapter(dspy.Adapter):
+class PlainAdapter(_dspy.Adapter):
     """Writes one plain-text prompt that ends on the first output's name, and reads the model's continuation.
 
     Demos keep their order, and a field that a demo lacks is left out of its block. A reply that does not parse raises
     `AdapterParseError`; no second request is made.
     """
 
-    def format(self, signature: type[dspy.Signature], demos: list[Any], inputs: dict[str, Any]) -> Prompt:
-        return Prompt(messages=(user_message(self.prompt_text(signature, demos, inputs)),))
+    def format(self, signature: type[dspy.Signature], demos: list[Any], inputs: dict[str, Any]) -> _dspy.Prompt:
+        return _dspy.Prompt(messages=(_dspy.user_message(self.prompt_text(signature, demos, inputs)),))
 
     def prompt_text(self, signature: type[dspy.Signature], demos: Sequence[Any], inputs: Mapping[str, Any]) -> str:
         """The whole prompt, as the model reads it."""
@@ -64,7 +57,7 @@ class PlainAdapter(dspy.Adapter):
                 values[name] = _read(text, outputs[name].annotation)
             except ValueError as error:
                 raise self._failure(signature, completion, f"`{name}` cannot be read: {error}") from error
-        values = apply_output_field_defaults(signature, values)
+        values = _dspy.apply_output_field_defaults(signature, values)
         if missing := [name for name in outputs if name not in values]:
             raise self._failure(signature, completion, f"The reply has no `{missing[0]}`.")
         return values
@@ -72,20 +65,17 @@ class PlainAdapter(dspy.Adapter):
     def _failure(self, signature: type[dspy.Signature], completion: str, message: str) -> AdapterParseError:
         return AdapterParseError(type(self).__name__, signature, completion, message)
 
-    def _call_preprocess(
-        self, lm: dspy.BaseLM, lm_kwargs: dict[str, Any], signature: type[dspy.Signature], inputs: dict[str, Any]
-    ) -> type[dspy.Signature]:
+    def prepare(self, lm: dspy.BaseLM, lm_kwargs: dict[str, Any], signature: type[dspy.Signature]) -> None:
         """Say where the answer ends. Every field stays in the text, so that demos keep their rationales."""
         if isinstance(lm, LocalLM):
             lm_kwargs[FORM_KEY] = _form(signature)
         # Reasoning models refuse `stop`, or would meet it in their thinking.
         elif "stop" in lm.supported_params and not lm.supports_reasoning:
-            own = generation_options(lm, lm_kwargs).get("stop", [])
+            own = _dspy.generation_options(lm, lm_kwargs).get("stop", [])
             stops = [own] if isinstance(own, str) else list(own)
             next_block = [f"\n\n{_prefix(field)}" for field in signature.input_fields.values()][:1]
             if next_block and len(stops) < _MOST_STOPS:
                 lm_kwargs["stop"] = list(dict.fromkeys(stops + next_block))
-        return signature
 
 
 def _prefix(field: FieldInfo) -> str:
@@ -106,14 +96,14 @@ def _options(field: FieldInfo) -> list[str]:
 
 def _lines(fields: Mapping[str, FieldInfo], row: Any) -> list[str]:
     return [
-        f"{_prefix(field)} {NULL if row[name] is None else str(format_field_value(field, row[name])).strip()}".rstrip()
+        f"{_prefix(field)} {NULL if row[name] is None else str(_dspy.format_field_value(field, row[name])).strip()}".rstrip()
         for name, field in fields.items()
         if name in row and (row[name] is not None or _may_answer_none(field))
     ]
 
 
 def _may_answer_none(field: FieldInfo) -> bool:
-    return _extra(field)["__dspy_field_type"] == "output" and allows_none(field.annotation)
+    return _extra(field)[_dspy.FIELD_SIDE] == "output" and allows_none(field.annotation)
 
 
 def _header(signature: type[dspy.Signature]) -> str:
@@ -121,7 +111,7 @@ def _header(signature: type[dspy.Signature]) -> str:
     for name, field in signature.fields.items():
         description = _extra(field)["desc"]
         # DSPy's own description of a rationale asks for a short plan, and the papers' demos show full workings.
-        if description and description != f"${{{name}}}" and "__dspy_reasoning_fallback" not in _extra(field):
+        if description and description != f"${{{name}}}" and _dspy.OWN_RATIONALE not in _extra(field):
             lines.append(f"{_title(field)} means: {description}")
     outputs = signature.output_fields.values()
     for field in outputs:
@@ -197,7 +187,7 @@ def _read(text: str, annotation: Any) -> Any:
         if re.fullmatch(r"[-+]?\d{1,3}(,\d{3})+(\.\d+)?", number):
             number = number.replace(",", "")
         return pydantic.TypeAdapter(annotation).validate_python(number)
-    return parse_value(text, annotation)
+    return _dspy.parse_value(text, annotation)
 
 
 def _bare(text: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import dspy
 from dspy import AdapterParseError
 
+from shotsmith._dspy import COMPILED
 from shotsmith.errors import InputError
 from shotsmith.programs import vote
 from shotsmith.programs.sampling import Sampling
@@ -55,7 +56,7 @@ class SelfConsistency(dspy.Module):
         if temperature is not None and not (isinstance(temperature, int | float) and 0 <= temperature < math.inf):
             raise InputError(f"temperature is {temperature!r}. Give a number, 0 or more, or leave it out.")
         self.program = clone(program)
-        self.program._compiled = False  # DSPy hides a compiled part's predictors from optimizers and from saving
+        setattr(self.program, COMPILED, False)  # DSPy hides a compiled part from optimizers and from saving
         self.n = n
         self.temperature = temperature
         self.early_stop = early_stop

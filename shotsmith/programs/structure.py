@@ -12,6 +12,8 @@ from typing import Any
 
 import dspy
 
+from shotsmith._dspy import COMPILED
+
 DemosByPredictor = Mapping[str, Sequence[Any]]
 
 _PLAIN = {str, int, float, bool, NoneType}
@@ -40,16 +42,12 @@ def unlisted_predictors(program: dspy.Module) -> list[str]:
         for name, value in vars(type(module)).items()
         if isinstance(value, dspy.Module) and name not in vars(module)
     ]
-    frozen = tuple(
-        f"{path}." for path, part in parts[1:] if isinstance(part, dspy.Module) and vars(part).get("_compiled")
-    )
+    frozen = tuple(f"{path}." for path, part in parts[1:] if isinstance(part, dspy.Module) and vars(part).get(COMPILED))
+    inside = [path for path in paths if path.startswith(frozen)]
+    nested = [path for path in paths if path not in inside]
     causes = {
-        "it is inside a part marked as compiled. Set that part's _compiled to False": [
-            path for path in paths if path.startswith(frozen)
-        ],
-        "it is nested where DSPy does not look. Set it in __init__, alone or in a flat list or dict": [
-            path for path in paths if not path.startswith(frozen)
-        ],
+        "it is inside a part marked as compiled. Set that part's _compiled to False": inside,
+        "it is nested where DSPy does not look. Set it in __init__, alone or in a flat list or dict": nested,
     }
     return [
         f"No demos for {', '.join(path.removeprefix('.') for path in own)}: {cause}."

@@ -202,9 +202,7 @@ class TuningJob:
         return self._loaded_from(self._folder.model_path(iteration)) if iteration or self._in_place else self._lm
 
     def _loaded_from(self, folder: Path) -> LocalLM:
-        settings = self._lm.dump_state()
-        del settings["_dspy_lm_class"], settings["model"]
-        return LocalLM(folder, **settings)
+        return LocalLM(folder, **self._lm.settings)
 
     def _feeder(self, lm: LocalLM, iteration: int) -> Feeder:
         shared = self.access.as_keywords() | {"lm": lm, "seed": self._seed(iteration)}
