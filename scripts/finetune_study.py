@@ -25,7 +25,7 @@ from shotsmith.oracles.intervals import student_interval
 from shotsmith.programs.demos import stored
 from shotsmith.programs.retrieval import Retrieval
 from shotsmith.storage import read_json, write_document
-from shotsmith.tuning.bilevel import lessons_of
+from shotsmith.tuning.bilevel import training_pairs
 
 ARMS = ("untuned", "all rows", "mined pool", "random pool", "two iterations")
 Cell = dict[str, Any]
@@ -56,7 +56,7 @@ class Trial:
             rows = []
         else:
             started = time.process_time()
-            train(lm, lessons_of(self.program, rows, lm), self.folder / arm, Tuning(), seed=seed, progress=False)
+            train(lm, training_pairs(self.program, rows, lm), self.folder / arm, Tuning(), seed=seed, progress=False)
             lm, tuning = LocalLM(self.folder / arm), time.process_time() - started
         cost = {"mining": earlier["mining"] + mining, "tuning": earlier["tuning"] + tuning}
         return {"rows": len(rows), **cost, **self._score(lm)}

@@ -82,7 +82,7 @@ async def asend(lm: dspy.BaseLM, call: PreparedCall) -> Response:
 def result_of(
     lm: dspy.BaseLM, call: PreparedCall, responses: Sequence[Response], usd: float | None = None
 ) -> CallResult:
-    """What `execute` would return for these responses, one for each of the call's candidates."""
+    """What `execute` would return for these responses, one for each of the call's completions."""
     logprobs = call.request.config.logprobs is not None
     results = [CallResult.native(response, model_type=lm.model_type, logprobs=logprobs) for response in responses]
     result = results[0] if len(results) == 1 else combine(results, model_type=lm.model_type)

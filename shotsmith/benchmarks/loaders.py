@@ -22,7 +22,7 @@ _TREC_TYPES = {
     "NUM": "number",
 }
 _FINQA_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "exp": "^", "greater": ">"}
-_AQUA_VERDICT = re.compile(
+_AQUA_CLOSING = re.compile(
     r"(?:^|(?<=[\n.]))(?i:[\s,.:;=-]|\b(?:so|hence|thus|therefore|the|correct|final|answer|ans|option|choice|is)\b)*"
     r"\(?\b[A-E]\b[).\s]*\Z"
     r"|\s+(?i:(?:the )?(?:correct )?(?:answer|ans)(?: is)?)[\s:.=-]*\(?[A-E]\b.*\s*\Z"
@@ -93,7 +93,7 @@ def aqua(folder: Path) -> Splits:
         return _row(
             {"question": record["question"], "options": "\n".join(" ".join(option.split()) for option in options)},
             # A closing "Answer: B" would teach the model to answer inside its rationale.
-            reasoning=_one_paragraph(_AQUA_VERDICT.sub("", record["rationale"]) or record["rationale"]),
+            reasoning=_one_paragraph(_AQUA_CLOSING.sub("", record["rationale"]) or record["rationale"]),
             answer=record["correct"],
         )
 

@@ -17,7 +17,7 @@ from shotsmith.cli.options import ModelOptions
 from shotsmith.cli.outputs import OutFolder
 from shotsmith.errors import InputError
 from shotsmith.models.local import PREFIX, LocalLM
-from shotsmith.oracles.estimate import Estimate, rehearsals
+from shotsmith.oracles.estimate import Estimate, dry_runs
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import logging_only
 from shotsmith.oracles.refusals import require_a_cap
@@ -103,7 +103,7 @@ def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[
     adapter = _ADAPTERS[name]() if name else dspy.settings.adapter
     # The command prints its reports, which say all that these loggers would.
     quiet = logging_only(logging.ERROR, "shotsmith", "dspy.clients.lm")
-    with contextlib.closing(lm), dspy.context(adapter=adapter), quiet, rehearsals(options.dry_run):
+    with contextlib.closing(lm), dspy.context(adapter=adapter), quiet, dry_runs(options.dry_run):
         yield Access(lm, budget, options.cache_dir, threads, options.patience)
 
 

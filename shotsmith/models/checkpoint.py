@@ -50,11 +50,11 @@ class Checkpoint:
             version = hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
         else:
             version = self._revision
-        return f"{version}-{self._placement[1]}"
+        return f"{version}-{self.placement[1]}"
 
     @cached_property
     def context_length(self) -> int:
-        config = self._from_pretrained("AutoConfig").get_text_config()
+        config = self.from_pretrained("AutoConfig").get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         # Past this length LongRoPE rescales every position, and a cached prefix would no longer hold.
         if rope.get("rope_type") == "longrope":
@@ -65,13 +65,13 @@ class Checkpoint:
     def vocabulary(self) -> "Vocabulary":
         from shotsmith.models.vocabulary import Vocabulary
 
-        return Vocabulary(self._from_pretrained("AutoTokenizer"))
+        return Vocabulary(self.from_pretrained("AutoTokenizer"))
 
     def load(self) -> "Batcher":
         """The running model, shared with every other checkpoint of the same weights, device and dtype."""
         if self._batcher is None:
             with _loading:
-                key = (self.fingerprint, self._placement[0])
+                key = (self.fingerprint, self.placement[0])
                 self._batcher = _loaded[key] = _loaded.get(key) or self._start()
         return self._batcher
 
@@ -84,17 +84,17 @@ class Checkpoint:
             raise ModelError(
                 f"The files in {self.source!r} have changed since this LocalLM named them. Make a new one."
             )
-        device, dtype = self._placement
+        device, dtype = self.placement
         vocabulary, context_length = self.vocabulary, self.context_length
         with self._explained():
-            model = self._from_pretrained("AutoModelForCausalLM", dtype=dtype).to(device)
+            model = self.from_pretrained("AutoModelForCausalLM", dtype=dtype).to(device)
         try:
             return Batcher(PackedNetwork(model, context_length), vocabulary)
         except CannotPack:
             return Batcher(SequentialNetwork(model, context_length), vocabulary)
 
     @cached_property
-    def _placement(self) -> tuple[str, str]:
+    def placement(self) -> tuple[str, str]:
         from shotsmith.models.hardware import best_device, best_dtype
 
         device = self.device or best_device()
@@ -109,7 +109,7 @@ class Checkpoint:
             config = try_to_load_from_cache(self.source, "config.json")
             return Path(config if isinstance(config, str) else hf_hub_download(self.source, "config.json")).parent.name
 
-    def _from_pretrained(self, auto_class: str, **options: Any) -> Any:
+    def from_pretrained(self, auto_class: str, **options: Any) -> Any:
         with _loading, self._explained():
             import transformers
             from huggingface_hub import try_to_load_from_cache

@@ -1,4 +1,4 @@
-"""Training a local model on lessons, with transformers' Trainer."""
+"""Training a local model on training pairs, with transformers' Trainer."""
 
 import math
 import random
@@ -21,25 +21,25 @@ from shotsmith.errors import ModelError, StorageError
 from shotsmith.models.checkpoint import without_progress_bar
 from shotsmith.models.local import LocalLM
 from shotsmith.models.packing import packs
-from shotsmith.models.tuning import Lesson, Tuning
+from shotsmith.models.tuning import TrainingPair, Tuning
 
 _LORA_RANK = 16
-_PACK_TOKENS = 512  # attention over a pack is quadratic, though its lessons do not see each other
+_PACK_TOKENS = 512  # attention over a pack is quadratic, though its pairs do not see each other
 
 
 def train(
-    lm: LocalLM, lessons: Sequence[Lesson], folder: Path, tuning: Tuning, *, seed: int, progress: bool = True
+    lm: LocalLM, pairs: Sequence[TrainingPair], folder: Path, tuning: Tuning, *, seed: int, progress: bool = True
 ) -> list[float]:
     """Tune a fresh copy of `lm`'s weights, write it to `folder`, and return each step's loss an answer token."""
-    checkpoint = lm._checkpoint
-    device, dtype = checkpoint._placement
+    checkpoint = lm.checkpoint
+    device, dtype = checkpoint.placement
     # Weights that learn are float32, or small updates would round away. float16 would also need its loss scaled.
     mixed = dtype == "bfloat16"
     bar = Progress(console=Console(stderr=True), disable=not progress, refresh_per_second=2, redirect_stdout=False)
     with _seeded(seed), without_progress_bar(), tempfile.TemporaryDirectory() as scratch, bar:
-        model = checkpoint._from_pretrained("AutoModelForCausalLM", dtype=dtype if mixed and tuning.lora else "float32")
-        # Plain attention is faster here, but keeps every score for the backward pass, which long lessons cannot afford.
-        if mixed and device == "cpu" and all(lesson.length <= _PACK_TOKENS for lesson in lessons):
+        model = checkpoint.from_pretrained("AutoModelForCausalLM", dtype=dtype if mixed and tuning.lora else "float32")
+        # Plain attention is faster here, but keeps every score for the backward pass, which long pairs cannot afford.
+        if mixed and device == "cpu" and all(pair.length <= _PACK_TOKENS for pair in pairs):
             model.set_attn_implementation("eager")
         if tuning.lora:
             model = _with_lora(model)
@@ -47,7 +47,7 @@ def train(
         trainer = _AnswerTrainer(
             model,
             _arguments(tuning, scratch, device, seed),
-            lessons,
+            pairs,
             mixed,
             on_step=lambda steps: bar.update(task, total=steps, advance=1),
         )
@@ -91,7 +91,7 @@ class _AnswerTrainer(Trainer):
         self,
         model: Any,
         arguments: TrainingArguments,
-        lessons: Sequence[Lesson],
+        pairs: Sequence[TrainingPair],
         mixed: bool,
         on_step: Callable[[int], None],
     ) -> None:
@@ -100,7 +100,7 @@ class _AnswerTrainer(Trainer):
         super().__init__(
             model,
             arguments,
-            train_dataset=lessons,
+            train_dataset=pairs,
             data_collator=lambda batch: {"packs": list(packs(batch, min(window, _PACK_TOKENS)))},
         )
         self.remove_callback(PrinterCallback)

@@ -98,6 +98,10 @@ class LocalLM(dspy.LM):
         self.model = PREFIX + source
 
     @property
+    def checkpoint(self) -> Checkpoint:
+        return self._checkpoint
+
+    @property
     def source(self) -> str:
         """The Hugging Face id or the folder."""
         return self._checkpoint.source

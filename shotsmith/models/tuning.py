@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shotsmith.errors import InputError, ModelError, require_whole
+from shotsmith.errors import InputError, require_whole
 from shotsmith.models.local import LocalLM
 
 _LORA_RATE, _FULL_RATE = 1e-3, 1e-4
@@ -31,33 +31,26 @@ class Tuning:
         return default if self.learning_rate is None else self.learning_rate
 
 
-class Lesson(NamedTuple):
+class TrainingPair(NamedTuple):
     """A prompt's tokens as `LocalLM` reads them, and the tokens that should follow, up to the end of the reply."""
 
     prompt: list[int]
     answer: list[int]
 
     @classmethod
-    def of_text(cls, lm: LocalLM, prompt: str, completion: str) -> "Lesson":
-        vocabulary = lm._checkpoint.vocabulary
+    def of_text(cls, lm: LocalLM, prompt: str, completion: str) -> "TrainingPair":
+        vocabulary = lm.checkpoint.vocabulary
         tokens = vocabulary.encode_prompt(vocabulary.frame(prompt, lm.chat_template))
-        return cls(tokens, [*vocabulary.encode_after(prompt, completion), _end_token(lm)])
+        return cls(tokens, [*vocabulary.encode_after(prompt, completion), vocabulary.end_token])
 
     @classmethod
-    def of_chat(cls, lm: LocalLM, messages: list[dict[str, str]]) -> "Lesson":
+    def of_chat(cls, lm: LocalLM, messages: list[dict[str, str]]) -> "TrainingPair":
         if not all(isinstance(message["content"], str) for message in messages):
             raise InputError("A local model is tuned on text only. Leave out the image, audio and file fields.")
-        vocabulary = lm._checkpoint.vocabulary
+        vocabulary = lm.checkpoint.vocabulary
         answer = vocabulary.encode(messages[-1]["content"], add_special_tokens=False)
-        return cls(vocabulary.encode_chat(messages[:-1]), [*answer, _end_token(lm)])
+        return cls(vocabulary.encode_chat(messages[:-1]), [*answer, vocabulary.end_token])
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.answer)
-
-
-def _end_token(lm: LocalLM) -> int:
-    token = lm._checkpoint.vocabulary.tokenizer.eos_token_id
-    if token is None:
-        raise ModelError(f"The tokenizer of {lm.source!r} has no end token to teach. Give it an eos_token.")
-    return token

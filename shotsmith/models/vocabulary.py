@@ -65,6 +65,13 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    @property
+    def end_token(self) -> int:
+        if (token := self.tokenizer.eos_token_id) is None:
+            name = self.tokenizer.name_or_path
+            raise ModelError(f"The tokenizer of {name!r} has no end token to teach. Give it an eos_token.")
+        return token
+
     @cached_property
     def line_breaks(self) -> list[int]:
         """Every token that begins with a line break."""

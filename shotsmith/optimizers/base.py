@@ -24,7 +24,7 @@ from shotsmith.optimizers.problem import Problem, chosen_predictors
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.scorer import Scorer
 from shotsmith.optimizers.verdict import Verdict
-from shotsmith.oracles.estimate import Estimate, rehearsals
+from shotsmith.oracles.estimate import Estimate, dry_runs
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.metric import Metric
 from shotsmith.oracles.refusals import check_metric_can_read, refuse_if_uncapped
@@ -141,7 +141,7 @@ class Optimizer(Teleprompter):
             problem.finish(compiled)
         return attach(report, compiled)
 
-    @rehearsals()
+    @dry_runs()
     def estimate(
         self, student: dspy.Module, trainset: Any = None, *, valset: Any = None, teacher: dspy.Module | None = None
     ) -> Estimate:

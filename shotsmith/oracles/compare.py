@@ -11,7 +11,7 @@ import numpy as np
 from shotsmith.data.rows import Row, read_rows
 from shotsmith.errors import InputError
 from shotsmith.oracles.checks import Check, Outcome
-from shotsmith.oracles.estimate import Estimate, cost_of_a_check, rehearsals
+from shotsmith.oracles.estimate import Estimate, cost_of_a_check, dry_runs
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
 from shotsmith.oracles.metric import filled
@@ -153,7 +153,7 @@ def _schedule(names: list[str], rows: int) -> Iterator[list[tuple[str, int]]]:
         yield wave
 
 
-@rehearsals()
+@dry_runs()
 def estimate_comparison(
     programs: Mapping[str, dspy.Module], testset: Any, metric: Callable[..., Any], access: Access
 ) -> Estimate:

@@ -1,4 +1,4 @@
-"""What a job will cost, from its signatures and rows, or by rehearsing it on made-up replies. Nothing is sent."""
+"""What a job will cost, from its signatures and rows, or by a dry run on made-up replies. Nothing is sent."""
 
 import contextlib
 import math
@@ -31,10 +31,10 @@ from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import all_predictors, clone, modules_of, run_program, sole_predictor, with_lm
 
 _UNSEEN_TEXT = "word " * 100  # stands in for a field that the rows do not hold, such as a rationale
-_LONGEST_REHEARSAL = 200  # calls; a loop that waits for a real answer would never end
+_LONGEST_DRY_RUN = 200  # calls; a loop that waits for a real answer would never end
 # With no max_tokens, the upper figure allows each reply this many times its expected length, and room to think.
 _LONG_REPLY, _LEAST_REPLY, _THINKING = 4, 128, 4000
-_rehearsing: ContextVar[bool] = ContextVar("rehearsing")
+_may_dry_run: ContextVar[bool] = ContextVar("may_dry_run")
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class _DryRun(_dspy.BaseCallback):
         upper = prices.plain(given, request.config.max_tokens or longest) * attempts
         with self._lock:
             self.estimate += Estimate(prices.plain(given, made) * samples, upper * samples, prices.known)
-        if self.estimate.calls > _LONGEST_REHEARSAL or self.log.refusal:
+        if self.estimate.calls > _LONGEST_DRY_RUN or self.log.refusal:
             raise BudgetExhaustedError
 
     def on_module_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
@@ -187,7 +187,7 @@ def _without_sending(dry_run: _DryRun, function: Callable[[], Any]) -> Exception
     return error if isinstance(error, Exception) else None
 
 
-def _rehearsed(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
+def _cost_of_a_dry_run(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
     """The cost of one check, by running the program, with its tools, and the metric."""
     row, program = own_copy(row), with_lm(program, access.lm) if access.lm else clone(program)
     for module in modules_of(program):
@@ -240,21 +240,21 @@ def metric_is_free(metric: Callable[..., Any], row: Row, prediction: dspy.Predic
 
 
 @contextlib.contextmanager
-def rehearsals(allowed: bool = True) -> Iterator[None]:
+def dry_runs(allowed: bool = True) -> Iterator[None]:
     """Inside, estimates may run the user's code on made-up replies, or may not. The outermost of these decides.
 
     Only an estimate that the user asked for allows it: their tools would act on those replies.
     """
-    token = _rehearsing.set(_rehearsing.get(allowed))
+    token = _may_dry_run.set(_may_dry_run.get(allowed))
     try:
         yield
     finally:
-        _rehearsing.reset(token)
+        _may_dry_run.reset(token)
 
 
 def cost_on_row(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
-    if _rehearsing.get(False):
-        return _rehearsed(program, row, metric, access)
+    if _may_dry_run.get(False):
+        return _cost_of_a_dry_run(program, row, metric, access)
     return cost_from_signatures(program, row, access)
 
 

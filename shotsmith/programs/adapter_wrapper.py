@@ -1,4 +1,4 @@
-"""A seat between every predictor and its adapter, from which a call's model, settings or demos can be changed."""
+"""A layer between every predictor and its adapter, in which a call's model, settings or demos can be changed."""
 
 from typing import Any, NamedTuple
 

@@ -14,7 +14,7 @@ from shotsmith.data.rows import distinct, read_rows
 from shotsmith.data.wording import listed
 from shotsmith.errors import InputError, require_extra, require_whole
 from shotsmith.models.local import LocalLM
-from shotsmith.models.tuning import Lesson, Tuning
+from shotsmith.models.tuning import TrainingPair, Tuning
 from shotsmith.optimizers.feeder.optimizer import Feeder
 from shotsmith.optimizers.feeder.pool import Pool, row_id
 from shotsmith.optimizers.report import Report
@@ -72,12 +72,12 @@ def finetune(
     return job.run()
 
 
-def lessons_of(program: dspy.Module, rows: Iterable[Any], lm: LocalLM) -> list[Lesson]:
+def training_pairs(program: dspy.Module, rows: Iterable[Any], lm: LocalLM) -> list[TrainingPair]:
     """What `lm` reads for each row under the configured adapter, with no demos, and what it should reply."""
     adapter = current_adapter()
     if isinstance(adapter, PlainAdapter):
-        return [Lesson.of_text(lm, *adapter.training_pair(*call)) for call in calls_of(program, rows)]
-    return [Lesson.of_chat(lm, conversation(*call)) for call in calls_of(program, rows)]
+        return [TrainingPair.of_text(lm, *adapter.training_pair(*call)) for call in calls_of(program, rows)]
+    return [TrainingPair.of_chat(lm, conversation(*call)) for call in calls_of(program, rows)]
 
 
 @dataclass
@@ -118,7 +118,9 @@ class TuningJob:
         # A job that was stopped while it replaced its own model has the original only as a copy.
         self._base = base = self._model(0) if self._folder.steps is not None else lm
         fits = {
-            row.name: all(each.length <= base.context_length for each in lessons_of(self.program, [row.example], base))
+            row.name: all(
+                each.length <= base.context_length for each in training_pairs(self.program, [row.example], base)
+            )
             for row in rows
         }
         self._leave_out([name for name in fits if not fits[name]], "being longer than the model's context")
@@ -176,7 +178,7 @@ class TuningJob:
         self._folder.discard_model(iteration)
         losses = train(
             lm,
-            lessons_of(self.program, pool, lm),
+            training_pairs(self.program, pool, lm),
             self._folder.model_path(iteration),
             self.tuning,
             seed=self._seed(iteration),

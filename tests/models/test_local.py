@@ -23,7 +23,7 @@ from shotsmith.models.network import Query
 from shotsmith.models.prefix_cache import PrefixCache
 from shotsmith.models.sampling import Sampler
 from shotsmith.models.sequential import SequentialNetwork
-from shotsmith.models.tuning import Lesson
+from shotsmith.models.tuning import TrainingPair
 from shotsmith.oracles.requests.endpoint import identity
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -227,7 +227,7 @@ def test_plain_prompts_can_go_in_the_chat_template(lm):
     expected = turns["input_ids"] + tokenizer.encode(cue)
     assert label_logprobs(chat, DEMOS, "Fine.") != label_logprobs(lm, DEMOS, "Fine.")
     assert chat.history[-1]["usage"]["prompt_tokens"] == len(expected)
-    assert Lesson.of_text(chat, f"{request}\n{cue}", " positive").prompt == expected
+    assert TrainingPair.of_text(chat, f"{request}\n{cue}", " positive").prompt == expected
 
     loaded = dspy.BaseLM.load_state(chat.dump_state(), allow_custom_lm_class=True)
     copies = [chat.copy(), pickle.loads(pickle.dumps(chat)), loaded]

@@ -16,7 +16,7 @@ from tiny_model import write_tiny_model
 from shotsmith import Budget, LocalLM, PlainAdapter, Pool, compare, finetune
 from shotsmith.errors import InputError, StorageError
 from shotsmith.models import finetune as training
-from shotsmith.tuning.bilevel import lessons_of
+from shotsmith.tuning.bilevel import training_pairs
 
 ROWS = make_rows(12)
 
@@ -46,12 +46,12 @@ def weights(folder):
 
 
 @torch.no_grad()
-def answer_loss(source, lessons):
+def answer_loss(source, pairs):
     """By plain transformers, from the files."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     return sum(
         model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss.item()
-        for prompt, answer in lessons
+        for prompt, answer in pairs
     )
 
 
@@ -71,7 +71,7 @@ def test_a_real_model_learns(tmp_path):
     lm = LocalLM("HuggingFaceTB/SmolLM2-135M-Instruct")
     tuned = finetune(dspy.Predict(Route), trainset, exact, lm=lm, out=tmp_path / "out", epochs=8, progress=False)
     assert tuned.steps[1].last_loss < tuned.steps[1].first_loss / 4
-    held_out = lessons_of(dspy.Predict(Route), testset[::3], lm)
+    held_out = training_pairs(dspy.Predict(Route), testset[::3], lm)
     assert answer_loss(tuned.lm.source, held_out) < answer_loss(lm.source, held_out) / 2
 
 

@@ -282,7 +282,7 @@ def test_history_shows_the_last_calls_of_a_run_and_stays_out_of_its_result():
     assert b"test-secret" not in pickle.dumps((compiled.report, compiled.dump_state()))
 
 
-def test_only_the_commands_dry_run_rehearses_the_users_program(shotsmith, tmp_path, monkeypatch):
+def test_only_the_commands_dry_run_runs_the_users_program(shotsmith, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "rows.csv", 30)
     monkeypatch.setitem(sys.modules, "my_tools", module := types.ModuleType("my_tools"))

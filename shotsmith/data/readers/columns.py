@@ -106,16 +106,16 @@ def choose_columns(table: Table, inputs: Sequence[str], outputs: Sequence[str], 
         raise InputError("no column is left to be an input. Name fewer with --output.")
     wordings = (c for c in others if c.is_constant and c.named(_INSTRUCTIONS) and c not in given)
     worded = next(wordings, None) if len(others) > 1 else None
-    candidates = [column for column in others if column is not worded]
-    unused = _metadata(candidates)
-    guessed = [] if answers else [_output(candidates, given, unused)]
+    usable = [column for column in others if column is not worded]
+    unused = _metadata(usable)
+    guessed = [] if answers else [_output(usable, given, unused)]
     answers = answers or guessed
     if guessed and guessed[0] is not columns[-1]:
         notes.append(f"The output is {guessed[0].name}, not the last column. Give --output to choose another.")
     elif guessed and not guessed[0].is_labels and (named := [c.name for c in others[:-1] if c.named(_ANSWER)]):
         notes.append(f"The output is {guessed[0].name}, the last column. If it is {listed(named)}, give --output.")
     if not given:
-        given = _inputs([column for column in candidates if column not in answers], answers, unused, notes)
+        given = _inputs([column for column in usable if column not in answers], answers, unused, notes)
         guessed = [*guessed, *given]
     headers = Counter(folded(column.header) for column in columns)
     if twice := [column.header for column in guessed if headers[folded(column.header)] > 1]:

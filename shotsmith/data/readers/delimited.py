@@ -25,7 +25,7 @@ def read_delimited(text: str, notes: list[str]) -> Table:
         separator, text = hint[1], text[hint.end() :]
     else:
         sample = text[: limits.MAX_FIELD_CHARACTERS]  # too short to hold a cell that the parser would refuse
-        separator = max(_SEPARATORS, key=lambda candidate: _fit(sample, candidate))
+        separator = max(_SEPARATORS, key=lambda each: _fit(sample, each))
     try:
         rows = _parse(text, separator, quoted=True)
     except _QuoteError:

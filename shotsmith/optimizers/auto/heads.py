@@ -87,9 +87,9 @@ class Heads:
         learned = len(texts) - held_out
         items = np.sort(order[order < learned][:_MOST_ITEMS])
         # Each label's name is one more row, which counts for much where a label has few.
-        lessons = [*texts[:learned], *(label.replace("_", " ") for label in labels)]
+        pairs = [*texts[:learned], *(label.replace("_", " ") for label in labels)]
         taught = np.r_[gold[:learned], : len(labels)]
-        self._classifier, logits = fit_classifier(lessons, embed(lessons), taught, len(labels), items, embedder)
+        self._classifier, logits = fit_classifier(pairs, embed(pairs), taught, len(labels), items, embedder)
         if unseen := list(texts[learned:]):
             items = np.arange(learned, len(texts))
             logits = np.array(list(map(self._classifier.logits, unseen, embed(unseen))))

@@ -123,8 +123,8 @@ def _prune(
         # Targets go 1, 2, 4, ... at a time: a bad removal fails cheaply and a good one takes few batches.
         start = 0
         while groups and (batch := protected[start : 2 * start + 1]):
-            verdicts = yield [(left[group], target) for group in groups for target in batch]
-            groups = list(compress(groups, map(all, np.reshape(verdicts, (len(groups), -1)))))
+            passed = yield [(left[group], target) for group in groups for target in batch]
+            groups = list(compress(groups, map(all, np.reshape(passed, (len(groups), -1)))))
             start += len(batch)
         return groups
 
@@ -165,8 +165,8 @@ def _tournament(level: list[Group], removable: Removable) -> Steps[Group]:
 
 
 def _answered(demos: Demos, rows: Sequence[int]) -> Steps[list[int]]:
-    verdicts = yield [(demos, int(row)) for row in rows]
-    return [int(row) for row in compress(rows, verdicts)]
+    passed = yield [(demos, int(row)) for row in rows]
+    return [int(row) for row in compress(rows, passed)]
 
 
 def _rows_stood_for(mined: Mined) -> dict[Demos, Sequence[int]]:

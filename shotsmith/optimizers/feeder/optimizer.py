@@ -22,7 +22,7 @@ from shotsmith.optimizers.problem import Problem
 from shotsmith.optimizers.scorer import Scorer
 from shotsmith.optimizers.trials import Demos
 from shotsmith.optimizers.uncertainty import ranking_checks
-from shotsmith.oracles.estimate import Estimate, rehearsals
+from shotsmith.oracles.estimate import Estimate, dry_runs
 from shotsmith.programs.plan import Plan
 
 _TRACES_PER_DEMO = 10
@@ -96,7 +96,7 @@ class Feeder(Mining, Optimizer):
         kept = [problem.train[row].example for row in miner.kept]
         return Pool(kept, covered_by, self._origin(report, evaluator), report)
 
-    @rehearsals()
+    @dry_runs()
     def estimate_mining(
         self,
         student: dspy.Module,

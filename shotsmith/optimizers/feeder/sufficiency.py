@@ -23,7 +23,7 @@ Fits = Callable[[Demos], bool]
 """Whether these demos fit the model's context."""
 
 Steps = Generator[list[Trial], list[bool], T]
-"""One small search, written as if it ran alone: it yields the trials that it needs next and is sent their verdicts."""
+"""One small search, written as if it ran alone: it yields the trials that it needs next and is sent which pass."""
 
 CHUNK = 256
 MOST_CHUNKS = 64
@@ -54,19 +54,19 @@ def side_by_side(passes: Passes, searches: Iterable[Steps[T]], count: int) -> It
     waiting = iter(searches)
     for start in range(0, count, size):
         running = dict(zip(range(start, start + size), waiting, strict=False))
-        verdicts: dict[int, list[bool]] = {}
+        passed: dict[int, list[bool]] = {}
         while running:
             wanted, finished = {}, {}
             for position, search in running.items():
                 try:
-                    wanted[position] = search.send(verdicts[position]) if verdicts else next(search)
+                    wanted[position] = search.send(passed[position]) if passed else next(search)
                 except StopIteration as end:
                     finished[position] = end.value
             if finished:
                 yield finished
             batch = list(chain.from_iterable(wanted.values()))
             answers = iter(passes(batch) if batch else ())
-            verdicts = {position: [bool(next(answers)) for _ in trials] for position, trials in wanted.items()}
+            passed = {position: [bool(next(answers)) for _ in trials] for position, trials in wanted.items()}
             running = {position: running[position] for position in wanted}
 
 

@@ -52,7 +52,7 @@ class Meter:
     def answer(
         self, lm: dspy.BaseLM, call: _dspy.PreparedCall, log: RequestLog | None, caller: AsyncCaller | None = None
     ) -> _dspy.CallResult:
-        """The result of one call of an LM: a request for each of its `n` candidates."""
+        """The result of one call of an LM: a request for each of its `n` completions."""
         self.expect(lm)
         cache, dry_run = self.route.cache, self.route.dry_run
         if dry_run:
@@ -65,8 +65,8 @@ class Meter:
         name, responses, usd, paid = identity(lm, call.options), [], 0.0, False
         try:
             prices = self.route.sender.endpoint(lm, name, self.budgets).prices
-            for index, candidate in enumerate(call.candidates()):
-                outgoing = Outgoing(lm, candidate, as_json(candidate.request), name, self.budgets, caller)
+            for index, single in enumerate(call.candidates()):
+                outgoing = Outgoing(lm, single, as_json(single.request), name, self.budgets, caller)
                 sample = [call.rollout_id, index] if index else call.rollout_id
                 reply, sent = self._cached(outgoing, sample, cache, log) if cache else (self._send(outgoing), True)
                 if cache and reply.unanswerable:
@@ -122,7 +122,7 @@ class Meter:
         """Note that the block uses this LM."""
         self._connections.add(_dspy.connection_id(lm))
 
-    def may_employ(self, thread: int, lm: dspy.BaseLM | None) -> bool:
+    def may_use(self, thread: int, lm: dspy.BaseLM | None) -> bool:
         """Whether a thread that is older than the block may be making this call for it."""
         if thread in self._other_threads:
             return False

@@ -58,7 +58,7 @@ def current_scope(lm: dspy.BaseLM | None = None) -> Scope:
     """Where a thread does not show whose work it does, the innermost block that may have given it the work counts."""
     scope, thread = _dspy.inherited(), threading.get_ident()
     if scope is None or (scope.plain_thread and scope.meter.has_released(thread)):
-        meters = (meter for meter in open_meters[::-1] if meter.may_employ(thread, lm))
+        meters = (meter for meter in open_meters[::-1] if meter.may_use(thread, lm))
         return next((Scope(meter, plain_thread=True) for meter in meters), OUTSIDE)
     return scope
 
