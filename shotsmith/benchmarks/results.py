@@ -10,6 +10,7 @@ import pydantic
 from shotsmith.benchmarks.intervals import gain_interval, score_interval
 from shotsmith.errors import InputError
 from shotsmith.oracles.intervals import Interval
+from shotsmith.oracles.progress import dollars
 from shotsmith.programs.demos import Demo
 from shotsmith.storage import PathLike, read_document, write_document
 
@@ -125,6 +126,20 @@ class Results(pydantic.BaseModel):
         if not (seeds := sorted(ours.keys() & theirs.keys())):
             raise InputError(f"{name} and {over} have no seed in common. Run them on the same seeds.")
         return gain_interval(*(np.array([side[seed] for seed in seeds]) for side in (ours, theirs)))
+
+    def table(self) -> str:
+        header = f"{'method':<22}{'seeds':>6}{'calls':>8}{'accuracy':>10}  {'95% interval':<18}spread over slices"
+        lines = ["", header] if self.runs else []
+        for row in self.summary():
+            interval = f"{row.low:.1%} to {row.high:.1%}"
+            figures = f"{len(row.seeds):>6}{row.calls:>8,.0f}{row.score:>10.1%}  {interval:<18}"
+            lines.append(f"{row.name:<22}{figures}{row.slice_deviation:.1%}")
+        if unanswerable := sum(run.unanswerable for run in self.runs):
+            lines.append(f"{unanswerable:,} test replies had no usable answer, and count as wrong.")
+        lines.append(f"Cost: {self.calls_sent:,} calls, {dollars(self.usd)}.")
+        if not self.complete:
+            lines.append(f"The cap cut this short; runs missing: {len(self.missing)}. The same command resumes it.")
+        return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
         optional = ("temperature", "max_tokens", "reasoning_effort", "chat_template", "rounds")

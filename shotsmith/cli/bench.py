@@ -2,18 +2,12 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from shotsmith.cli.options import OUT, MaxDemoTokens, ModelOptions, Out, Retriever, Rounds, Votes, with_option_groups
 from shotsmith.errors import InputError
-
-if TYPE_CHECKING:
-    import dspy
-
-    from shotsmith.benchmarks.results import Results
-    from shotsmith.oracles.requests.budget import Budget
 
 
 @with_option_groups
@@ -53,7 +47,7 @@ def command(
     from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE, Benchmark, earlier_results
     from shotsmith.benchmarks.sizes import plan_sizes
     from shotsmith.benchmarks.tasks import get_task
-    from shotsmith.cli.models import connected
+    from shotsmith.cli.models import connected, selecting_model
     from shotsmith.cli.outputs import OutFolder
     from shotsmith.data.readers import read_table
     from shotsmith.models.local import PREFIX
@@ -99,7 +93,7 @@ def command(
                 options, model=select_model, api_base=address, price=select_price, reasoning_effort=None
             )
             own.chat_template &= selects_locally
-            select_lm = _selecting_model(own, chosen.max_tokens, access.budget)
+            select_lm = selecting_model(own, chosen.max_tokens, access.budget)
         settings = BenchmarkSettings(
             task=chosen.name,
             model=options.model,
@@ -134,38 +128,6 @@ def command(
     if not results.complete and (results.calls_sent, len(results.runs)) == before:
         raise InputError("The cap is too small to send one request, so no run was added. Raise it.")
 
-    output.say(_summary(results))
+    output.say(results.table())
     output.say(f"Wrote {out / RESULTS_FILE} and {out / PAGE_FILE}.")
     output.result(results.to_dict())
-
-
-def _selecting_model(options: ModelOptions, max_tokens: int, budget: "Budget") -> "dspy.BaseLM":
-    """The model, with its price added to `budget`."""
-    from shotsmith.cli.models import connected
-    from shotsmith.oracles.requests.pricing import Prices
-
-    with connected(options, max_tokens) as access:
-        budget.prices |= access.budget_in_force().prices
-    if budget.usd is not None and not Prices(access.lm, budget.prices).known:
-        raise InputError(
-            f"A dollar cap needs the price of {options.model}, which is not known. Give it in dollars a million "
-            "input and output tokens, as --select-price 0.15,0.60, or 0,0 for a server of your own."
-        )
-    return access.lm
-
-
-def _summary(results: "Results") -> str:
-    from shotsmith.oracles.progress import dollars
-
-    header = f"{'method':<22}{'seeds':>6}{'calls':>8}{'accuracy':>10}  {'95% interval':<18}spread over slices"
-    lines = ["", header] if results.runs else []
-    for row in results.summary():
-        interval = f"{row.low:.1%} to {row.high:.1%}"
-        figures = f"{len(row.seeds):>6}{row.calls:>8,.0f}{row.score:>10.1%}  {interval:<18}{row.slice_deviation:.1%}"
-        lines.append(f"{row.name:<22}{figures}")
-    if unanswerable := sum(run.unanswerable for run in results.runs):
-        lines.append(f"{unanswerable:,} test replies had no usable answer, and count as wrong.")
-    lines.append(f"Cost: {results.calls_sent:,} calls, {dollars(results.usd)}.")
-    if not results.complete:
-        lines.append(f"The cap cut this short; runs missing: {len(results.missing)}. The same command resumes it.")
-    return "\n".join(lines)

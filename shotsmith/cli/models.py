@@ -22,6 +22,7 @@ from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import logging_only
 from shotsmith.oracles.refusals import require_a_cap
 from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget
+from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.requests.redaction import without_secrets
 from shotsmith.programs.plain_adapter import PlainAdapter
 from shotsmith.programs.sampling import has_fixed_temperature
@@ -105,6 +106,18 @@ def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[
     quiet = logging_only(logging.ERROR, "shotsmith", "dspy.clients.lm")
     with contextlib.closing(lm), dspy.context(adapter=adapter), quiet, dry_runs(options.dry_run):
         yield Access(lm, budget, options.cache_dir, threads, options.patience)
+
+
+def selecting_model(options: ModelOptions, max_tokens: int, budget: Budget) -> dspy.BaseLM:
+    """`bench`'s second model, with its price added to `budget`."""
+    with connected(options, max_tokens) as access:
+        budget.prices |= access.budget_in_force().prices
+    if budget.usd is not None and not Prices(access.lm, budget.prices).known:
+        raise InputError(
+            f"A dollar cap needs the price of {options.model}, which is not known. Give it in dollars a million "
+            "input and output tokens, as --select-price 0.15,0.60, or 0,0 for a server of your own."
+        )
+    return access.lm
 
 
 def adapter_name(class_name: str | None) -> str | None:

@@ -76,10 +76,8 @@ class Mining:
             expected = sufficiency.expected_checks(rows, **self.tree) + _trivial_sample(rows)
             most = sufficiency.most_checks(rows, **self.tree) + _trivial_sample(rows)
         if self.necessity and not earlier:
-            nodes, targets = (
-                2 * -(-rows // size),
-                len(problem.validation) if problem.valset_given else size * self.rounds,
-            )
+            nodes = 2 * -(-rows // size)
+            targets = len(problem.validation) if problem.valset_given else size * self.rounds
             expected += rows * max(1, targets // 2)
             most += nodes * necessity.most_checks(size, targets, self.necessity, self.necessity_rounds)
         extra = (min(rows, most) if bootstrapping(problem, 1).most else 0) + self.audit * rows
@@ -130,8 +128,7 @@ class Miner:
             states = sufficiency.sufficiency(passes, self._rows, rng=rng, fits=self._fits, labels=labels, **mining.tree)
         for state in states:
             self.mined = state
-        if self._evaluate.exhausted:
-            raise BudgetExhaustedError
+        self._stop_if_exhausted()
         if mining.necessity and not earlier:
             self._prune(mining.necessity, rng)
         if not (earlier or mining.require_gain):
@@ -174,15 +171,13 @@ class Miner:
 
     def _passes(self, trials: Sequence[Trial]) -> np.ndarray:
         passed = self._passes_until_cut(trials)
-        if self._evaluate.exhausted:
-            raise BudgetExhaustedError
+        self._stop_if_exhausted()
         return passed
 
     def _passes_until_cut(self, trials: Sequence[Trial]) -> np.ndarray:
         """The batch that the budget cuts still counts. A trial that was not made fails, which only keeps rows."""
         pool, evaluate = self.pool, self._evaluate
-        if evaluate.exhausted:
-            raise BudgetExhaustedError
+        self._stop_if_exhausted()
         with evaluate.until_exhausted():
             pool.teacher.complete([pool[row] for demos, _ in trials for row in demos])
         checks = pool.checks(trials, self._targets)
@@ -190,6 +185,10 @@ class Miner:
             evaluate([] if evaluate.exhausted else checks)
         results = (evaluate.result(*check) for check in checks)
         return np.array([bool(result and result.score >= self._problem.threshold) for result in results], dtype=bool)
+
+    def _stop_if_exhausted(self) -> None:
+        if self._evaluate.exhausted:
+            raise BudgetExhaustedError
 
     def _fits(self, demos: Demos) -> bool:
         return sum(self.pool[row].tokens for row in demos) <= self._room

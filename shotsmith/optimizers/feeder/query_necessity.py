@@ -18,7 +18,7 @@ from shotsmith.optimizers.scorer import Scorer
 from shotsmith.optimizers.trials import Trial
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.programs.content import content_key
-from shotsmith.programs.retrieval import RetrievingPredict, retrieval_of
+from shotsmith.programs.retrieval import RetrievingPredict
 
 
 def prune_after_retrieval(
@@ -47,10 +47,7 @@ def prune_after_retrieval(
         return [position for position in positions if rows[position] in kept]
 
     for name, predictor in compiled.named_predictors():
-        if (
-            name in problem.signatures
-            and isinstance(predictor, RetrievingPredict)
-            and (spec := retrieval_of(predictor))
-        ):
+        if name in problem.signatures and isinstance(predictor, RetrievingPredict):
+            retriever = predictor.retriever
             ids = {content_key(demo, demo): row for row in miner.kept if (demo := pool[row].demos.get(name))}
-            predictor.retriever.refine = functools.partial(prune, [ids[content_key(demo, demo)] for demo in spec.pool])
+            retriever.refine = functools.partial(prune, [ids[content_key(demo, demo)] for demo in retriever.spec.pool])
