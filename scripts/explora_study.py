@@ -14,10 +14,10 @@ import tempfile
 from pathlib import Path
 
 import dspy
+from figures import in_percent
 
 from shotsmith import Explora, LocalLM, PlainAdapter, compare
 from shotsmith.benchmarks.baselines.optimizers import RandomSet
-from shotsmith.benchmarks.intervals import in_percent
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.oracles.intervals import student_interval
 

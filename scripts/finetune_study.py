@@ -14,9 +14,9 @@ from statistics import fmean
 from typing import Any
 
 import dspy
+from figures import in_percent
 
 from shotsmith import ExemplarSet, Feeder, LocalLM, PlainAdapter, Pool, compare
-from shotsmith.benchmarks.intervals import in_percent
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.models.encoder import DEFAULT_ENCODER
 from shotsmith.models.finetune import train

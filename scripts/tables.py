@@ -3,7 +3,8 @@
 from pathlib import Path
 from statistics import fmean
 
-from shotsmith.benchmarks.intervals import in_percent
+from figures import in_percent
+
 from shotsmith.benchmarks.plot import plot_svg
 from shotsmith.benchmarks.results import Results, Summary
 from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE

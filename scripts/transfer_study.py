@@ -13,9 +13,9 @@ from pathlib import Path
 
 import dspy
 import numpy as np
+from figures import in_percent
 
 from shotsmith import LocalLM, PlainAdapter, Race, compare, transfer
-from shotsmith.benchmarks.intervals import in_percent
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.oracles.intervals import Interval, student_interval
 

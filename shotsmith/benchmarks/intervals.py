@@ -26,12 +26,6 @@ def gain_interval(scores: np.ndarray, baseline: np.ndarray) -> Interval:
     return _over_seeds_and_rows(scores - baseline, math.sqrt(2) * _USUAL_SEED_DEVIATION, lowest=-1)
 
 
-def in_percent(interval: Interval, sign: str = "") -> str:
-    """As the results tables give it, such as 51.3 (44.6 to 58.0). A `sign` of "+" marks a difference."""
-    mean, low, high = (f"{100 * value:{sign}.1f}" for value in interval)
-    return f"{mean} ({low} to {high})" if math.isfinite(interval.high) else f"{mean} (one seed)"
-
-
 def _over_seeds_and_rows(values: np.ndarray, usual_deviation: float, *, lowest: float) -> Interval:
     seeds = len(values)
     freedom = max(seeds - 1, _FEWEST_DEGREES_OF_FREEDOM)
