@@ -95,11 +95,9 @@ def _options(field: FieldInfo) -> list[str]:
 
 
 def _lines(fields: Mapping[str, FieldInfo], row: Any) -> list[str]:
-    return [
-        f"{_prefix(field)} {NULL if row[name] is None else str(_dspy.format_field_value(field, row[name])).strip()}".rstrip()
-        for name, field in fields.items()
-        if name in row and (row[name] is not None or _may_answer_none(field))
-    ]
+    shown = [name for name in fields if name in row and (row[name] is not None or _may_answer_none(fields[name]))]
+    texts = {name: NULL if row[name] is None else _dspy.format_field_value(fields[name], row[name]) for name in shown}
+    return [f"{_prefix(fields[name])} {str(text).strip()}".rstrip() for name, text in texts.items()]
 
 
 def _may_answer_none(field: FieldInfo) -> bool:
