@@ -2,7 +2,6 @@
 
 import functools
 import math
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,25 +19,19 @@ from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.spending import Spending
-from shotsmith.programs.content import content_key
 from shotsmith.programs.plan import Plan, Votes
-from shotsmith.programs.structure import run_program, with_demos
+from shotsmith.programs.structure import with_demos
 
 _RANDOM_SETS = 5
 _RANDOM_POOL = 500
 _SHARE = 0.4  # of a tight budget; the search plans for the rest
 
 
-class _Rotation(dspy.Module):
-    """Gives each row to one of several programs, so that one lucky set does not stand for all random ones."""
+class _RandomSets(RandomSet):
+    """Several sets, so that one lucky one does not stand for all. Each row gets one of them."""
 
-    def __init__(self, programs: list[dspy.Module]) -> None:
-        super().__init__()
-        self.programs = programs
-
-    def forward(self, **inputs: Any) -> Any:
-        turn = zlib.crc32(content_key(inputs, inputs).encode()) % len(self.programs)
-        return run_program(self.programs[turn], **inputs)
+    def _traces(self, k: int) -> int:
+        return _RANDOM_SETS * k
 
 
 class HeldOutTest:
@@ -53,11 +46,10 @@ class HeldOutTest:
         self._votes = Votes(n=votes) if votes > 1 else None
         self.rows, self._spec = split.test, task.spec.model_copy(update={"split": split.spec})
         quiet: dict[str, Any] = access.as_keywords() | {"progress": False}
-        first = demos.pop("seed") * _RANDOM_SETS
-        self._random = [RandomSet(task.metric, seed=first + i, **demos, **quiet) for i in range(_RANDOM_SETS)]
+        self._random = _RandomSets(task.metric, retriever="random", **demos, **quiet)
         self._checks_a_row = (2 + contenders) * votes
-        self._sample = self._pool[: self._random[0].k]
-        self._traces = self._random[0].estimate(task.program, self._pool).times(_RANDOM_SETS, _RANDOM_SETS)
+        self._sample = self._pool[: self._random.k]
+        self._traces = self._random.estimate(task.program, self._pool)
         each = self._cost_of(self._pool[:5]).expected
         self._per_check = {name: getattr(each, name) / len(self._pool[:5]) for name in Cost.__slots__}
         affordable = checks_within(access.budget_in_force().limits, self._traces.expected, self._per_check)
@@ -91,8 +83,9 @@ class HeldOutTest:
         if not (rows := self.rows[: int(max(0, min(len(self.rows), room)))]):
             return None
         blank = self._blank.apply(self._task.program)
-        rotation = _Rotation([optimizer.compile(blank, self._pool) for optimizer in self._random])
-        programs = {NO_DEMOS: blank, RANDOM: rotation, **contenders}
+        drawn = Plan.of(self._random.compile(blank, self._pool))
+        shared = {name: spec.replace(sets=_RANDOM_SETS) for name, spec in drawn.retrieval.items()}
+        programs = {NO_DEMOS: blank, RANDOM: drawn.replace(retrieval=shared).apply(blank), **contenders}
         programs = {name: Plan(demos={}, votes=self._votes).voting(program) for name, program in programs.items()}
         return run_comparison(programs, rows, self._task.metric, self._access)
 

@@ -38,6 +38,8 @@ class Retrieval(Stored, frozen=True):
     """For "diverse", the weight of likeness to the demos already chosen against likeness to the query."""
     max_demo_tokens: int | None = None
     seed: int = 0
+    sets: pydantic.PositiveInt | None = None
+    """For "random", how many sets the queries share, and with them their prompts' prefixes. None gives each its own."""
     after_static: bool = False
     """Whether the demos picked follow the predictor's static ones, and do not replace them."""
     pool: list[Demo] = pydantic.Field(min_length=1)
@@ -94,7 +96,8 @@ class Retriever:
         count = min(len(spec.pool), max(_SHORTLIST, 4 * spec.k))
         if spec.method == "random":
             # Seeded by the query, so that its prompt repeats and can be cached.
-            rng = np.random.default_rng([spec.seed, *hashlib.sha256(question.encode()).digest()])
+            query = hashlib.sha256(question.encode()).digest()
+            rng = np.random.default_rng([spec.seed, *([int.from_bytes(query) % spec.sets] if spec.sets else query)])
             return rng.choice(len(spec.pool), count, replace=False), None, np.zeros(count)
         if spec.method not in EMBEDDING_METHODS:
             return np.arange(count), None, np.zeros(count)

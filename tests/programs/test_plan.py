@@ -117,6 +117,14 @@ def test_retrieved_demos_follow_the_static_ones_and_repeat_none(method):
     assert sorted(both) == list(range(12))
 
 
+def test_queries_can_share_a_few_random_sets():
+    program = Plan(demos={"self": []}, retrieval={"self": retrieval(k=3, sets=4)}).apply(dspy.Predict(Colour))
+    with dspy.context(lm=(lm := model(always_right))):
+        for row in make_rows(40, 100):
+            program(**row.inputs())
+    assert len({tuple(items_in(prompt)[0]) for prompt in lm.engine.prompts}) == 4
+
+
 def test_votes_are_drawn_at_their_temperature_and_never_nested(server):
     plan = Plan(demos={}, votes=Votes(n=5, temperature=0.9))
     assert [body["temperature"] for body in requests_of(plan.apply(bare()), server)] == [0.9] * 3  # then it is decided
