@@ -5,6 +5,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
+from bench_tasks import use_scripted_encoder
 from scripted import gold
 
 from shotsmith.cli.main import main
@@ -21,7 +22,9 @@ class Ran(NamedTuple):
 
 
 @pytest.fixture
-def shotsmith(monkeypatch, capsys, tmp_path):
+def shotsmith(monkeypatch, capsys, tmp_path, request):
+    if not request.node.get_closest_marker("real_encoder"):
+        use_scripted_encoder(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 

@@ -12,9 +12,14 @@ import dspy
 import pytest
 from scripted import QUESTION, Colour, Engine, embed, exact, gold, in_format, items_in, learner, make_rows
 
-from shotsmith import Explora, Feeder, Race
+from shotsmith import Auto, Explora, Feeder, Race
 
-SMALL = {Race: {"checks": 50}, Explora: {"validation_size": 6, "top": 3, "others": 2, "rounds": 2}, Feeder: {}}
+SMALL = {
+    Race: {"checks": 50},
+    Auto: {"checks": 50},
+    Explora: {"validation_size": 6, "top": 3, "others": 2, "rounds": 2},
+    Feeder: {},
+}
 every_optimizer = pytest.mark.parametrize("kind", list(SMALL), ids=lambda kind: kind.__name__)
 
 

@@ -253,6 +253,7 @@ def test_help_and_import_load_nothing_heavy():
     assert all(name in shown for name in ("demo", "compile", "mine", "eval", "transfer", "bench", "finetune", "cache"))
 
 
+@pytest.mark.real_encoder
 def test_the_demo_runs_on_a_real_model(shotsmith):
     model = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
     ran = shotsmith("demo", "--model", model, "--max-calls", 150, "--json")

@@ -5,7 +5,7 @@ import pytest
 from contract import Pipeline, always_right, build, chosen, compile_with, every_optimizer, model, with_summaries
 from scripted import Colour, items_in, make_rows
 
-from shotsmith import Budget, Explora, Feeder, PlainAdapter, Race, SelfConsistency, ShotsmithError
+from shotsmith import Auto, Budget, Explora, Feeder, PlainAdapter, Race, SelfConsistency, ShotsmithError
 
 
 @every_optimizer
@@ -65,7 +65,7 @@ def test_a_retrieving_program_that_was_cut_still_retrieves(kind, retriever, budg
 
 
 def more(kind):
-    return {Race: {"checks": 100}, Explora: {"validation_size": 20}, Feeder: {}}[kind]
+    return {Race: {"checks": 100}, Auto: {"checks": 100}, Explora: {"validation_size": 20}, Feeder: {}}[kind]
 
 
 @every_optimizer

@@ -71,7 +71,7 @@ def test_how_many_rows_are_set_aside(rows, checks, count):
 
 
 def enough(kind):
-    return {"rows": make_rows(100), **({"checks": 120} if kind is Race else {})}
+    return {"rows": make_rows(100), **({"checks": 120} if issubclass(kind, Race) else {})}
 
 
 def with_demos():

@@ -7,10 +7,10 @@ from typing import Literal
 
 import dspy
 import pytest
-from scripted import exact
+from scripted import embed, exact
 from servers.real import CONTEXT, ONE_LABEL, LlamaServer, Review, review, reviews
 
-from shotsmith import Budget, PlainAdapter, Race
+from shotsmith import Auto, Budget, ExemplarSet, PlainAdapter, Race
 from shotsmith.optimizers.exemplar_pool import ExemplarPool
 from shotsmith.programs.probabilities import label_logprobs, logprob_settings
 
@@ -66,8 +66,8 @@ def test_a_prompt_past_the_context_is_counted_and_the_run_goes_on(server, engine
 def test_the_search_gets_label_margins(server, engine, monkeypatch):
     seen, run = [], ExemplarPool.__call__
 
-    def watched(arena, trials):
-        results = run(arena, trials)
+    def watched(pool, trials):
+        results = run(pool, trials)
         seen.extend(zip(results.scores, results.margins, strict=True))
         return results
 
@@ -95,3 +95,22 @@ def test_labels_that_share_a_first_token_get_their_own_probabilities(server, eng
         assert 0.5 < sum(map(math.exp, found.values())) <= 1.001
         leads.append(found["very good"] - found["very bad"])
     assert leads[0] > 0 > leads[1]
+
+
+@pytest.mark.filterwarnings("error:A reply lacked")
+def test_auto_fits_a_head_on_log_probabilities_and_deploys_it(server):
+    """The labels are swapped, which so small a model cannot learn from two demos and a head can."""
+    swapped = [review(row.review, {"good": "bad", "bad": "good"}[row.answer]) for row in reviews()]
+    train, test = swapped[:40], swapped[40:]
+    lm = dspy.LM("openai/smollm2", api_base=server.url, api_key="none", model_type="chat", cache=False, **ONE_LABEL)
+    optimizer = Auto(exact, k=2, lm=lm, budget=Budget(calls=80), embedder=embed, num_threads=4, progress=False)
+    before = server.count
+    with dspy.context(adapter=PlainAdapter()):
+        compiled = optimizer.compile(dspy.Predict(Review), train)
+        assert compiled.report.calls == server.count - before <= 80
+        predictions = [compiled(review=row.review, lm=lm) for row in test]
+
+    assert ExemplarSet.from_program(compiled).heads["self"].evidence == "logprobs", compiled.report
+    assert server.count - before == compiled.report.calls + len(test)
+    assert sum(map(exact, test, predictions)) >= 6
+    assert len({prediction.probabilities["good"] for prediction in predictions}) == len(test)
