@@ -1,11 +1,16 @@
 import functools
+import importlib
 from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from shotsmith.benchmarks.baselines.halving import halving
+from shotsmith.optimizers.race.priors import PRIORS
 from shotsmith.optimizers.race.regression import Regression
+from shotsmith.optimizers.race.schedule import Schedule
 from shotsmith.optimizers.race.search import race
 from shotsmith.optimizers.trials import Scores
 
@@ -122,6 +127,21 @@ def test_spends_the_budget_in_few_wide_rounds(budget):
     assert min(meter.batches) >= 32
 
 
+def test_rounds_go_from_many_sets_on_few_items_to_few_sets_on_many():
+    made, shapes = [], []
+    schedule = Schedule(lambda: 400 - len(made), np.zeros(300, int), PRIORS)
+    while schedule.left:
+        entrants, trials = schedule.next_round(schedule.budget(), [(demo,) for demo in range(99)], made)
+        made += trials
+        shapes.append((len(entrants), len(trials) // len(entrants)))
+    assert shapes == [(25, 2), (25, 2), (17, 3), (12, 4), (8, 6), (6, 9), (4, 12), (3, 17)]
+
+
+def test_the_priors_can_be_varied():
+    _, meter = run(some_demos_help, priors=replace(PRIORS, first_proposals=5, proposals=0, mutants=0))
+    assert len(meter.items_of) == 5
+
+
 def test_the_seed_decides_and_the_scale_of_scores_does_not():
     last, _ = run(some_demos_help)
     assert run(lambda *trial: 100 * some_demos_help(*trial) - 1000)[0] == last
@@ -200,3 +220,26 @@ def test_regression_does_not_credit_a_set_with_its_easy_items():
     sets, items, values = map(np.array, zip(*checks, strict=True))
     means = Regression(sets, items, values[:, None], 5).means(100 * np.eye(3), np.zeros((3, 1)))
     assert 0.5 < means[1, 0] - means[0, 0] <= 1
+
+
+@pytest.fixture
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    return importlib.import_module
+
+
+def test_the_study_runs_every_method_on_every_task_within_its_checks(scripts):
+    study = scripts("race_study")
+    for task in study.TASKS:
+        for name in ["race", "race-no-probs", *study.PLAIN]:
+            score, spent = study.run(task, f"{name}@40", seed=0)
+            assert 0 < score <= 100
+            assert 0 < spent <= 40
+
+
+def test_simulated_sets_score_as_the_recorded_ones_do(scripts):
+    tasks = scripts("race_simulator").TASKS
+    replay, simulation = tasks["replayed-trec"](0), tasks["trec"](0)
+    recorded = np.mean([replay.outcomes(demos).scores for demos in replay.sets])
+    simulated = np.mean([simulation.outcomes(tuple(range(first, first + 6))).scores for first in range(150)])
+    assert simulated == pytest.approx(recorded, abs=0.06)
