@@ -9,13 +9,17 @@ from typing import Any, NamedTuple
 import dspy
 
 from shotsmith.benchmarks import peers
+from shotsmith.benchmarks.baselines.no_model import NoModel
 from shotsmith.benchmarks.baselines.optimizers import EmbeddingSubset, PlainSearch, RandomSet
 from shotsmith.benchmarks.tasks import Task
 from shotsmith.errors import InputError, require_extra
+from shotsmith.optimizers.auto.optimizer import Auto
 from shotsmith.optimizers.base import Optimizer
 from shotsmith.optimizers.explora.optimizer import Explora
 from shotsmith.optimizers.feeder.optimizer import Feeder
+from shotsmith.optimizers.problem import NO_DEMOS
 from shotsmith.optimizers.race.optimizer import Race
+from shotsmith.oracles.compare import estimate_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.spending import Spending
@@ -45,6 +49,8 @@ class Setup:
     max_demo_tokens: int | None = None
     manual: Sequence[dict[str, Any]] = ()
     rounds: int = 1
+    exact_k: bool = False
+    """Whether k also binds a method that would choose its own."""
 
     def optimizer(self, kind: Callable[..., Optimizer], **own: Any) -> Optimizer:
         shared = {"k": self.k, "seed": self.seed, "retriever": self.retriever, "max_demo_tokens": self.max_demo_tokens}
@@ -55,6 +61,8 @@ class Selection(NamedTuple):
     program: dspy.Module | None
     """None if the budget cut the method short."""
     spending: Spending
+    chosen: str | None = None
+    """The plan in words, where the method chooses among kinds of plan."""
 
 
 class Method(NamedTuple):
@@ -66,12 +74,23 @@ class Method(NamedTuple):
     """Whether its program is free, and the same for every seed."""
     mines: bool = False
     """Whether it runs FEEDER's search, which the methods that do pay for once."""
+    chooses_k: bool = False
+    tied_to_model: bool = False
+    """Whether it fits something to one model's replies, so that another cannot be tested with it."""
+    calls_to_answer: Callable[[int], int] = lambda k: 1
+    """The most that its program makes for one row."""
+    dearest: Callable[[Setup], dspy.Module] | None = None
+    """A program as dear as any that it returns, if that is more than k demos."""
 
 
 def _ours(build: Callable[[Setup], Optimizer], plans_calls: bool = False) -> Method:
     def select(setup: Setup) -> Selection:
         compiled = build(setup).compile(setup.task.program(), setup.rows)
-        return Selection(None if compiled.report.cut_short else compiled, compiled.report)
+        report, plan = compiled.report, ExemplarSet.from_program(compiled)
+        chosen = report.details.get("chosen")
+        if chosen and plan == plan.without_demos():  # the confirmation may overrule the search
+            chosen = NO_DEMOS
+        return Selection(None if report.cut_short else compiled, report, chosen)
 
     def estimate(setup: Setup) -> Estimate:
         return build(setup).estimate(setup.task.program(), setup.rows)
@@ -100,6 +119,36 @@ def _theirs(peer: peers.Peer) -> Method:
     return Method(select, estimate, plans_calls=True)
 
 
+def _auto(**own: bool) -> Method:
+    def build(s: Setup) -> Optimizer:
+        retriever = None if "static" in own else s.retriever
+        return s.optimizer(Auto, k=s.k if s.exact_k else None, checks=s.calls, retriever=retriever, **own)
+
+    return _ours(build, True)._replace(chooses_k=True, tied_to_model="static" not in own)
+
+
+def _knn_fewshot(s: Setup) -> Selection:
+    rows = peers.demo_rows(s.rows, s.k, s.max_demo_tokens)
+    program = peers.knn_fewshot(s.task.program(), rows, s.task.metric, s.access, s.k)
+    return Selection(program, Spending(), f"{s.k} demos retrieved from {len(rows):,} rows, bootstrapped for each query")
+
+
+def _knn_fewshot_estimate(setup: Setup) -> Estimate:
+    peers.demo_rows(setup.rows, setup.k, setup.max_demo_tokens)  # refuses too few rows
+    return Estimate()
+
+
+def _reanchor_program(setup: Setup) -> dspy.Module:
+    return peers.ready_for_reanchor(setup.task.program(), setup.rows[: setup.k], setup.access.lm)
+
+
+def _reanchor_estimate(s: Setup) -> Estimate:
+    peers.split(s.rows, k=s.k, calls=s.calls, seed=s.seed, max_demo_tokens=s.max_demo_tokens)  # refuses too few rows
+    calls = min(s.calls, 2 * len(s.rows))
+    check = estimate_comparison({"": _reanchor_program(s)}, s.rows[-1:], s.task.metric, s.access)
+    return check.times(calls, 2 * calls)  # half of its prompts also hold a schema
+
+
 def _explora(setup: Setup) -> Optimizer:
     """The paper's 20 validation rows suit about 500 calls. More calls buy more rows, and then more rounds."""
     return setup.optimizer(Explora, validation_size=max(2, setup.calls // 25), rounds=50, checks=setup.calls)
@@ -111,11 +160,11 @@ def _retrieving(setup: Setup) -> Setup:
 
 def _random_pool(setup: Setup) -> Selection:
     """A random pool as large as the one that FEEDER mines. The mining is in its cost, and not in its calls."""
-    mined, spending = METHODS["feeder"].select(_retrieving(setup))
+    mined, spending, _ = METHODS["feeder"].select(_retrieving(setup))
     if mined is None:
         return Selection(None, spending)
     rows = random.Random(setup.seed).sample(setup.rows, max(setup.k, mined.report.details["pool"]["kept"]))
-    program, own = METHODS["random"].select(_retrieving(dataclasses.replace(setup, rows=rows)))
+    program, own, _ = METHODS["random"].select(_retrieving(dataclasses.replace(setup, rows=rows)))
     usd = None if spending.usd is None or own.usd is None else spending.usd + own.usd
     return Selection(program, dataclasses.replace(own, usd=usd, seconds=spending.seconds + own.seconds))
 
@@ -160,6 +209,10 @@ def _search(rule: str) -> Method:
 METHODS: dict[str, Method] = {
     "zero-shot": _fixed(lambda setup: setup.task.program()),
     "random": _ours(lambda setup: setup.optimizer(RandomSet)),
+    "no-model": _ours(lambda setup: setup.optimizer(NoModel, retriever=None))._replace(calls_to_answer=lambda k: 0),
+    "auto": _auto(),
+    "auto-no-probs": _auto(use_probabilities=False),
+    "auto-static": _auto(static=True),
     "race": _ours(lambda setup: setup.optimizer(Race, checks=setup.calls), True),
     "race-no-probs": _ours(lambda setup: setup.optimizer(Race, checks=setup.calls, use_probabilities=False), True),
     "explora": _ours(_explora, True),
@@ -169,6 +222,10 @@ METHODS: dict[str, Method] = {
     "mutation": _search("mutation"),
     "bootstrap-rs": _theirs(peers.random_search),
     "mipro": _theirs(peers.mipro),
+    "knn-fewshot": Method(_knn_fewshot, _knn_fewshot_estimate, calls_to_answer=lambda k: k + 1),
+    "reanchor": _theirs(peers.reanchor)._replace(
+        estimate=_reanchor_estimate, tied_to_model=True, dearest=_reanchor_program
+    ),
     "manual": _fixed(_manual),
     "plan-and-solve": _fixed(_plan_and_solve),
     "knn": _ours(lambda setup: setup.optimizer(RandomSet, retriever="similar")),
@@ -183,6 +240,7 @@ METHODS: dict[str, Method] = {
 _ALIASES = {
     "bootstrapfewshotwithrandomsearch": "bootstrap-rs",
     "random-search": "bootstrap-rs",
+    "knnfewshot": "knn-fewshot",
     "miprov2": "mipro",
     "successive-halving": "halving",
     "zeroshot": "zero-shot",

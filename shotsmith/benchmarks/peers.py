@@ -9,12 +9,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import dspy
+from dspy.experimental import ReAnchor
 
-from shotsmith.errors import InputError
+from shotsmith.errors import InputError, ModelError
+from shotsmith.models.encoder import DEFAULT_ENCODER, encode_cached
+from shotsmith.models.local import LocalLM
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.progress import logging_only
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.content import demo_tokens
+from shotsmith.programs.labels import closed_set
+from shotsmith.programs.structure import with_demos
 
 # Rows that hold their answers need no traces, and one is the fewest that random search allows.
 _BOOTSTRAPPED = 1
@@ -23,6 +28,8 @@ _INSTRUCTIONS = 3  # the program's own, and two proposals
 _MINIBATCH = 35
 _FULL_EVALUATION_EVERY = 5
 _DISTINCT_SHARE = 0.7  # MIPROv2 often repeats a trial's requests, and repeats are free
+_KNN_BOOTSTRAPPED = 4  # DSPy's default
+_TOKENS_A_LABEL = 24  # for its name and its probability, in JSON
 
 Peer = Callable[..., dspy.Module]
 
@@ -34,14 +41,18 @@ def split(
     rows = random.Random(seed).sample(rows, len(rows))
     # More candidates or more rows for each: in a replay of recorded answers, the best split grew with the root.
     size = max(1, min(round(1.7 * math.sqrt(calls)), len(rows) * 2 // 3))
-    # The peers know nothing of lengths, so they get only demos of which any k fit.
-    train = [row for row in rows[size:] if not max_demo_tokens or demo_tokens(dict(row)) * k <= max_demo_tokens]
-    if len(train) < k:
+    return demo_rows(rows[size:], k, max_demo_tokens), rows[:size]
+
+
+def demo_rows(rows: list[dspy.Example], k: int, max_demo_tokens: int | None) -> list[dspy.Example]:
+    """The peers know nothing of lengths, so they get only demos of which any k fit."""
+    rows = [row for row in rows if not max_demo_tokens or demo_tokens(dict(row)) * k <= max_demo_tokens]
+    if len(rows) < k:
         raise InputError(
-            f"DSPy's optimizers would have {len(train)} rows to make {k} demos from, beside {size} to check them on. "
+            f"DSPy's optimizers would have {len(rows)} rows to make {k} demos from. "
             f"Lower --k, or raise --train-size{' or --max-demo-tokens' if max_demo_tokens else ''}."
         )
-    return train, rows[:size]
+    return rows
 
 
 def run_peer(
@@ -63,7 +74,7 @@ def run_peer(
     with (
         dspy.context(lm=access.lm, disable_history=True),
         Evaluator.open(metric, access, peer.__name__) as evaluator,
-        _silenced(),
+        silenced(),
     ):
         compiled = peer(program, train, val, calls, seed, shared)
     spending.account_for(evaluator)
@@ -101,8 +112,47 @@ def mipro(program: dspy.Module, train: list[Any], val: list[Any], calls: int, se
     )
 
 
+def knn_fewshot(program: dspy.Module, rows: list[dspy.Example], metric: Any, access: Access, k: int) -> dspy.Module:
+    """It bootstraps each query's neighbours as it answers. With no metric, wrong replies would become demos."""
+    # DSPy's own cache of vectors cannot tell one encoder from another.
+    embedder = dspy.Embedder(lambda texts: encode_cached(texts, DEFAULT_ENCODER, access.cache_dir), caching=False)
+    demos = {"max_bootstrapped_demos": min(k, _KNN_BOOTSTRAPPED), "max_labeled_demos": k}
+    return dspy.KNNFewShot(k, rows, embedder, metric=metric, max_errors=10**9, **demos).compile(program)
+
+
+def reanchor(program: dspy.Module, train: list[Any], val: list[Any], calls: int, seed: int, shared: Any) -> Any:
+    """It chooses no demos, so it gets a random set. It asks of each row twice: for the label, and for probabilities."""
+    k = shared["max_labeled_demos"]
+    program = ready_for_reanchor(program, train[:k], dspy.settings.lm)
+    optimizer = ReAnchor(shared["metric"], num_threads=shared["num_threads"], require_cache=False)  # the meter caches
+    try:
+        return optimizer.compile(program, trainset=(val + train[k:])[: max(1, calls // 2)])
+    except Exception as error:  # DSPy raises a bare one, whatever the cause
+        raise ModelError(
+            f"ReAnchor gave up ({error}). It stops at the first reply that fails or that lacks a probability for "
+            "each label, in JSON. Use a stronger model, or leave out 'reanchor'."
+        ) from error
+
+
+def ready_for_reanchor(program: dspy.Module, demos: list[dspy.Example], lm: Any) -> dspy.Module:
+    """The program with these demos, and with room to write a probability for each label. Or why it cannot run."""
+    ((name, predictor),) = program.named_predictors()
+    labels = sum(len(closed_set(field.annotation) or ()) for field in predictor.signature.output_fields.values())
+    if not labels:
+        raise InputError("ReAnchor weighs a closed set of labels, and this task has none. Leave out 'reanchor'.")
+    if isinstance(lm, LocalLM):
+        raise InputError(
+            "ReAnchor reads no log-probabilities: the model must write a probability for each label in JSON, and one "
+            f"malformed reply ends it. Nothing holds {lm.model} to that format. Use a served model, or leave it out."
+        )
+    program = with_demos(program, {name: demos})
+    if limit := lm.kwargs.get("max_tokens"):
+        program.predictors()[0].update_config(max_tokens=limit + _TOKENS_A_LABEL * (labels + 1))
+    return program
+
+
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """The peers print every score and draw a bar for every candidate."""
     sink = io.StringIO()
     with logging_only(logging.CRITICAL, "dspy"), contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):

@@ -53,6 +53,12 @@ class SeedResult(pydantic.BaseModel):
     unanswerable: int
     pool_size: int | None = None
     """How many demos it retrieves from."""
+    chosen: str | None = None
+    """The plan in words, where the method chooses among kinds of plan."""
+    chose_k: bool = False
+    """Whether the method was free to choose its number of demos."""
+    test_calls: int | None = None
+    """The distinct requests of its test, cached or not. Older files lack it."""
     instructions: str
     demos: list[Demo]
     scores: list[float]
@@ -83,6 +89,8 @@ class Summary(pydantic.BaseModel):
     method: str
     seeds: list[int]
     calls: float
+    calls_per_answer: float | None
+    """For each test row."""
     score: float
     low: float
     high: float
@@ -128,11 +136,12 @@ class Results(pydantic.BaseModel):
         return gain_interval(*(np.array([side[seed] for seed in seeds]) for side in (ours, theirs)))
 
     def table(self) -> str:
-        header = f"{'method':<22}{'seeds':>6}{'calls':>8}{'accuracy':>10}  {'95% interval':<18}spread over slices"
-        lines = ["", header] if self.runs else []
+        header = f"{'method':<22}{'seeds':>6}{'calls':>8}{'per answer':>12}{'accuracy':>10}  {'95% interval':<18}"
+        lines = ["", f"{header}spread over slices"] if self.runs else []
         for row in self.summary():
             interval = f"{row.low:.1%} to {row.high:.1%}"
-            figures = f"{len(row.seeds):>6}{row.calls:>8,.0f}{row.score:>10.1%}  {interval:<18}"
+            each = "" if row.calls_per_answer is None else f"{row.calls_per_answer:.1f}"
+            figures = f"{len(row.seeds):>6}{row.calls:>8,.0f}{each:>12}{row.score:>10.1%}  {interval:<18}"
             lines.append(f"{row.name:<22}{figures}{row.slice_deviation:.1%}")
         if unanswerable := sum(run.unanswerable for run in self.runs):
             lines.append(f"{unanswerable:,} test replies had no usable answer, and count as wrong.")
@@ -163,11 +172,13 @@ def _summarise(name: str, runs: list[SeedResult]) -> Summary:
     score, low, high = score_interval(np.array([run.scores for run in runs]))
     slices = [[part.mean() for part in np.array_split(run.scores, min(SLICES, len(run.scores)))] for run in runs]
     priced = [run.usd for run in runs if run.usd is not None]
+    answering = [run.test_calls / len(run.scores) for run in runs if run.test_calls is not None]
     return Summary(
         name=name,
         method=runs[0].method,
         seeds=sorted(run.seed for run in runs),
         calls=float(np.mean([run.calls for run in runs])),
+        calls_per_answer=float(np.mean(answering)) if answering else None,
         score=score,
         low=low,
         high=high,

@@ -1,5 +1,6 @@
 """Runs methods side by side under one budget, saving after each so that a run cut short can resume."""
 
+import contextlib
 import dataclasses
 import math
 import random
@@ -13,10 +14,13 @@ import dspy
 
 from shotsmith.benchmarks.methods import METHODS, PlannedMethod, Setup
 from shotsmith.benchmarks.page import write_page
+from shotsmith.benchmarks.peers import silenced
 from shotsmith.benchmarks.results import BenchmarkSettings, Results, SeedResult
 from shotsmith.benchmarks.splits import Splits
 from shotsmith.benchmarks.tasks import Task
 from shotsmith.errors import InputError
+from shotsmith.optimizers.auto.optimizer import Auto
+from shotsmith.optimizers.auto.prompts import MANY
 from shotsmith.oracles.compare import estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
@@ -47,8 +51,15 @@ class Benchmark:
     out: Path
     select_lm: dspy.BaseLM | None = None
     manual: Sequence[dict[str, Any]] = ()
+    exact_k: bool = False
+    """Whether the settings' k also binds the methods that would choose their own."""
 
     def __post_init__(self) -> None:
+        if self.select_lm and (tied := [str(entry) for entry in self.entries if METHODS[entry.method].tied_to_model]):
+            raise InputError(
+                f"{tied[0]} fits weights to one model's replies, and they would misread another's. "
+                "Leave out --select-model, or use auto-static or race with it."
+            )
         self.test = _sample(self.splits.test, self.settings.test_size, seed=0)
         self.results = earlier_results(self.out) or Results(settings=self.settings, credit=self.task.credit)
         self._refuse_other_settings()
@@ -61,11 +72,13 @@ class Benchmark:
             method, setup = METHODS[entry.method], self._setup(entry, 0, uncapped)
             selection = method.estimate(setup).times(0 if mined and method.mines else seeds, seeds)
             mined |= method.mines
-            programs = [method.select(setup).program] if method.fixed else self._sample_programs(setup.rows)
+            most = MANY * Auto.usual_k if self._chooses_k(entry.method) else setup.k
+            programs = [method.select(setup).program] if method.fixed else self._sample_programs(setup.rows, most)
+            programs += [method.dearest(setup)] if method.dearest else []
             tests = [
                 estimate_comparison({"": self._voting(p)}, self.test, self.task.metric, uncapped) for p in programs
             ]
-            repeats = 1 if method.fixed else seeds
+            repeats = method.calls_to_answer(setup.k) * (1 if method.fixed else seeds)
             total += selection + dataclasses.replace(tests[0], upper=tests[-1].upper).times(repeats, repeats)
         return total
 
@@ -104,11 +117,12 @@ class Benchmark:
         return self.results
 
     def _run(self, entry: PlannedMethod, seed: int, access: Access) -> SeedResult | None:
-        program, selection = METHODS[entry.method].select(self._setup(entry, seed, access))
+        program, selection, chosen = METHODS[entry.method].select(self._setup(entry, seed, access))
         self._note_price(selection)
         if program is None:
             return None
-        test = run_comparison({str(entry): self._voting(program)}, self.test, self.task.metric, access)
+        with silenced() if entry.method == "knn-fewshot" else contextlib.nullcontext():  # it prints for every row
+            test = run_comparison({str(entry): self._voting(program)}, self.test, self.task.metric, access)
         self._note_price(test)
         if test.cut_short:
             return None
@@ -122,12 +136,18 @@ class Benchmark:
             seconds=round(selection.seconds + test.seconds, 1),
             unanswerable=sum(test.unanswerable.values()),
             pool_size=next((len(spec.pool) for spec in exemplars.retrieval.values()), None),
+            chosen=chosen,
+            chose_k=self._chooses_k(entry.method),
+            test_calls=test.needed,
             instructions=program.predictors()[0].signature.instructions,
             demos=_demos(program),
             scores=test[str(entry)].scores,
         )
 
-    def _sample_programs(self, rows: list[dspy.Example]) -> list[dspy.Module]:
+    def _chooses_k(self, method: str) -> bool:
+        return METHODS[method].chooses_k and not self.exact_k
+
+    def _sample_programs(self, rows: list[dspy.Example], most: int) -> list[dspy.Module]:
         """Programs with demos of the usual length, and of the greatest that a method could choose."""
         k, bound = self.settings.k, self.settings.max_demo_tokens or math.inf
         fields = self.task.program().predictors()[0].signature.fields
@@ -136,7 +156,7 @@ class Benchmark:
             raise InputError(f"No {k} of these rows fit in --max-demo-tokens {bound}. Raise it, or lower --k.")
         short = [demo for demo in demos if demo_tokens(demo) * k <= bound]
         usual = demos[max(0, (len(short) - k) // 2) :][:k]
-        longest = [demo for demo in demos if demo_tokens(demo) <= bound][-k:]
+        longest = [demo for demo in demos if demo_tokens(demo) <= bound][-most:]
         return [ExemplarSet(demos={"self": each}).apply(self.task.program()) for each in (usual, longest)]
 
     def _note_price(self, spending: Spending) -> None:
@@ -157,6 +177,7 @@ class Benchmark:
             settings.max_demo_tokens,
             self.manual,
             settings.rounds or 1,
+            self.exact_k,
         )
 
     def _voting(self, program: dspy.Module) -> dspy.Module:
@@ -170,6 +191,9 @@ class Benchmark:
     def _refuse_other_settings(self) -> None:
         before, now = self.results.settings.model_dump(), self.settings.model_dump()
         changed = [f"{name} was {before[name]}" for name in now if before[name] != now[name]]
+        asked = {entry.method for entry in self.entries}
+        if any(run.chose_k != self._chooses_k(run.method) for run in self.results.runs if run.method in asked):
+            changed.append("Auto chose its own k" if self.exact_k else "Auto was held to --k")
         manual = PlannedMethod("manual", None)
         if manual in self.entries and (runs := self.results.by_name().get("manual")):
             program = METHODS["manual"].select(self._setup(manual, 0, self.access)).program

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shotsmith.benchmarks.methods import METHODS, PlannedMethod
 
-CALLS, SEEDS = 600, 3
+CALLS, SEEDS, DEMOS = 600, 3, 6
 _FEWEST_CALLS = 20
 _CALLS_WORTH_REPEATING = 100  # below this, one larger seed says more than three small ones
 _OVERRUN, _CLOSING_CALLS = 1.15, 20  # a search ends its last round, and then checks its baselines
@@ -45,7 +45,7 @@ def plan_sizes(
     def cost(sizes: Sizes, repeats: int) -> float:
         searches = [e.calls or sizes.calls for e, m in zip(entries, methods, strict=True) if m.plans_calls]
         searches += [sizes.train_size * rounds + _CLOSING_CALLS] * mining
-        tests = sum(1 if method.fixed else repeats for method in methods)
+        tests = sum(method.calls_to_answer(k) * (1 if method.fixed else repeats) for method in methods)
         return repeats * sum(n * _OVERRUN + _CLOSING_CALLS for n in searches) + tests * sizes.test_size * votes
 
     attempts = [(seeds, _FEWEST_CALLS) if seeds else (SEEDS, _CALLS_WORTH_REPEATING), (1, _FEWEST_CALLS)]

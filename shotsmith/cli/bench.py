@@ -24,7 +24,7 @@ def command(
     calls: Annotated[
         int | None, Option(min=1, help="The calls that each search plans for.  [default: 600, or what the cap allows]")
     ] = None,
-    k: Annotated[int, Option(min=1, help="Demos in a prompt.")] = 6,
+    k: Annotated[int | None, Option(min=1, help="Demos in a prompt.  [default: 6, and Auto chooses]")] = None,
     seeds: Annotated[
         int | None, Option(min=1, help="Runs of each method, each on its own rows.  [default: 3, or 1 for a small cap]")
     ] = None,
@@ -45,7 +45,7 @@ def command(
     from shotsmith.benchmarks.methods import parse_methods
     from shotsmith.benchmarks.results import BenchmarkSettings, SeedResult
     from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE, Benchmark, earlier_results
-    from shotsmith.benchmarks.sizes import plan_sizes
+    from shotsmith.benchmarks.sizes import DEMOS, plan_sizes
     from shotsmith.benchmarks.tasks import get_task
     from shotsmith.cli.models import connected, selecting_model
     from shotsmith.cli.outputs import OutFolder
@@ -69,7 +69,7 @@ def command(
     sizes = plan_sizes(
         entries,
         options.max_calls,
-        k=k,
+        k=k or DEMOS,
         votes=votes,
         rounds=rounds,
         calls=calls,
@@ -83,7 +83,8 @@ def command(
         options.adapter = options.adapter or "plain"
 
     def announce(run: SeedResult) -> None:
-        output.say(f"{run.name}, seed {run.seed}: {run.score:.1%} after {run.calls:,} calls")
+        plan = f" ({run.chosen})" if run.chosen else ""
+        output.say(f"{run.name}, seed {run.seed}: {run.score:.1%} after {run.calls:,} calls{plan}")
 
     with connected(options, chosen.max_tokens) as access:
         select_lm = None
@@ -99,7 +100,7 @@ def command(
             model=options.model,
             select_model=select_model,
             adapter=type(current_adapter()).__name__,
-            k=k,
+            k=k or DEMOS,
             train_size=min(sizes.train_size, len(splits.train)),
             test_size=min(sizes.test_size, len(splits.test)),
             retriever=retriever,
@@ -111,7 +112,7 @@ def command(
             chat_template=options.chat_template or None,
             rounds=rounds if rounds > 1 else None,
         )
-        benchmark = Benchmark(chosen, splits, settings, entries, sizes.seeds, access, out, select_lm, manual)
+        benchmark = Benchmark(chosen, splits, settings, entries, sizes.seeds, access, out, select_lm, manual, bool(k))
         output.say(
             f"Planned: {', '.join(map(str, entries))}, with --seeds {sizes.seeds} "
             f"--train-size {settings.train_size} --test-size {settings.test_size}."

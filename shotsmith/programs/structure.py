@@ -131,6 +131,8 @@ def counterparts(names: Sequence[str], program: dspy.Module) -> dict[str, str]:
 
 def sole_predictor(program: dspy.Module) -> dspy.Predict | None:
     """The predictor, if the program is nothing but a `Predict` or a `ChainOfThought`."""
+    if "forward" in vars(program):  # DSPy's KNNFewShot replaces it
+        return None
     if type(program) is dspy.ChainOfThought:
         program = program.predict
     return program if type(program) is dspy.Predict else None

@@ -1,5 +1,7 @@
 """Every method, on a scripted model whose scores mean nothing."""
 
+import json
+
 import bench_tasks
 import dspy
 import pytest
@@ -10,12 +12,14 @@ from shotsmith.benchmarks.results import BenchmarkSettings
 from shotsmith.benchmarks.runner import Benchmark
 from shotsmith.benchmarks.sizes import Sizes, plan_sizes
 from shotsmith.benchmarks.tasks import get_task
-from shotsmith.errors import InputError
+from shotsmith.errors import InputError, ModelError
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.programs.content import demo_tokens
+from shotsmith.programs.labels import closed_set
 
 K, TEST_ROWS = 3, 6
+MORE_THAN_K_DEMOS = ("no-model", "auto", "auto-no-probs", "auto-static", "knn-fewshot", "reanchor")
 MANUAL = [{"question": f"item {n}", "type": "human", "reasoning": "Count.", "answer": "0"} for n in (900, 903, 906)]
 
 
@@ -24,8 +28,8 @@ def run(tmp_path, monkeypatch):
     """Runs methods for one seed. Checks that the engine, the results and the estimate agree on the cost."""
     bench_tasks.use_scripted_encoder(monkeypatch)
 
-    def run(task, *names, **settings):
-        task, engine = get_task(task), scripted.Engine(bench_tasks.reply)
+    def run(task, *names, reply=bench_tasks.reply, **settings):
+        task, engine = get_task(task), scripted.Engine(reply)
         lm = dspy.LM("scripted/model", engine=engine, max_tokens=32)
         access = Access(lm, Budget(prices={lm.model: (1, 2)}), tmp_path / "cache", num_threads=2, progress=False)
         settings = BenchmarkSettings(
@@ -47,7 +51,7 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("task", ["trec", "gsm8k"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in MORE_THAN_K_DEMOS])
 def test_a_method_is_tested_with_k_demos_and_its_calls_are_counted(run, task, method):
     (result,), engine = run(task, method)
     prompts = [scripted.items_in(prompt) for prompt in engine.prompts if "proposed_instruction" not in prompt]
@@ -64,6 +68,48 @@ def test_a_method_is_tested_with_k_demos_and_its_calls_are_counted(run, task, me
         assert result.calls == len(engine.prompts) - TEST_ROWS
     if method in ("knn", "mmr", "random-pool"):
         assert len(set(map(tuple, tested))) > 1
+
+
+@pytest.mark.parametrize("task", ["trec", "gsm8k"])
+@pytest.mark.parametrize("method", ["auto", "auto-no-probs", "auto-static"])
+def test_auto_keeps_to_its_calls_and_says_what_it_chose(run, task, method):
+    (result,), engine = run(task, method)
+    assert result.calls == len(engine.prompts) - result.test_calls <= 30
+    assert result.chose_k and ("demos" in result.chosen or "no model" in result.chosen)
+    if method == "auto-static":
+        assert result.pool_size is None and "head" not in result.chosen
+
+
+def test_no_model_makes_no_calls(run):
+    (_, result), engine = run("trec", "zero-shot", "no-model")
+    assert (result.calls, result.test_calls, len(engine.prompts)) == (0, 0, TEST_ROWS)
+    assert "no model" in result.chosen
+
+
+def test_knn_fewshot_pays_as_it_answers_and_is_not_taken_for_the_bare_program(run, capsys):
+    (_, result), engine = run("trec", "zero-shot", "knn-fewshot")
+    tested = [demos for demos, query in map(scripted.items_in, engine.prompts) if query >= 5000]
+    assert sorted(map(len, tested)) == [0] * TEST_ROWS + [K] * TEST_ROWS
+    assert result.calls == 0 and TEST_ROWS < result.test_calls == len(engine.prompts) - TEST_ROWS
+    assert capsys.readouterr() == ("", "")
+
+
+def test_reanchor_asks_twice_a_row_and_needs_written_probabilities(run):
+    def reply(prompt):
+        if "probabilities" not in prompt:
+            return bench_tasks.reply(prompt)
+        labels = closed_set(get_task("trec").program().signature.fields["type"].annotation)
+        right = list(bench_tasks.TYPES.values())[scripted.items_in(prompt)[1] % 3]
+        evidence = {"probabilities": {label: 0.5 if label == right else 0.1 for label in labels}, "confidence": 1}
+        return f"<type>\n{json.dumps(evidence)}\n</type>"
+
+    (result,), _ = run("trec", "reanchor", reply=reply)
+    assert (result.calls, result.score) == (30, 1)
+
+
+def test_reanchor_says_why_a_model_that_writes_no_probabilities_ended_it(run):
+    with pytest.raises(ModelError, match="probability for each label"):
+        run("trec", "reanchor")
 
 
 def test_the_three_pools_of_feeders_table(run):

@@ -58,6 +58,29 @@ def test_a_dry_run_sends_and_writes_nothing_and_is_near_the_real_cost(bench, ser
     assert estimate["expected"]["calls"] == pytest.approx(server.count, rel=0.25)
 
 
+def test_auto_chooses_its_number_of_demos_unless_told_and_the_two_are_not_mixed(bench, tmp_path):
+    options = f"--methods auto-static {SMALL.removeprefix('--k 3')}"
+    (held,), (free,) = bench(f"{options} --k 6")["runs"], bench(options, "b")["runs"]
+    assert (len(held["demos"]), held["chose_k"], free["chose_k"]) == (6, False, True)
+    assert free["chosen"] in (tmp_path / "b/report.html").read_text()
+    with pytest.raises(InputError, match="held to --k"):
+        bench(options)
+
+
+@pytest.mark.parametrize(
+    ("options", "task", "why"),
+    [
+        ("auto --select-model gpt-4o", "trec", "one model's replies"),
+        ("reanchor --select-model gpt-4o", "trec", "one model's replies"),
+        ("reanchor", "gsm8k", "closed set"),
+    ],
+)
+def test_a_method_that_cannot_run_is_refused_before_any_is_paid_for(bench, server, options, task, why):
+    with pytest.raises(InputError, match=why):
+        bench(f"{SMALL} --methods random {options}", task=task)
+    assert server.count == 0
+
+
 def test_more_rounds_mine_a_smaller_pool_and_need_their_own_folder(bench):
     options = f"--methods feeder random-pool --retriever similar {SMALL}"
     once, thrice = bench(options), bench(f"{options} --rounds 3", "b")
