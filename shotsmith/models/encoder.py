@@ -5,16 +5,18 @@ import hashlib
 import sqlite3
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import diskcache
 import numpy as np
 
-from shotsmith.errors import InputError, ModelError, StorageError
+from shotsmith.errors import InputError, ModelError, StorageError, require_extra
 from shotsmith.models.checkpoint import without_progress_bar
 from shotsmith.storage import PathLike, cache_folder, open_store
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_DEFAULT_NAMES = (DEFAULT_ENCODER, "all-MiniLM-L6-v2")
 FOLDER = "embeddings-v1"
 _CHUNK = 2048  # texts stored at a time, so that an interrupted run keeps most of its work
 
@@ -28,7 +30,7 @@ def encode(texts: Sequence[str], embedder: Embedder) -> np.ndarray:
     """One unit-length row for each text. Nothing is stored."""
     if isinstance(embedder, str):
         with _encoding:
-            vectors = _load(embedder).encode(list(texts), batch_size=64, show_progress_bar=False)
+            vectors = _load(embedder).encode(list(texts))
     else:
         vectors = embedder(list(texts))
     try:
@@ -65,10 +67,25 @@ def encode_cached(texts: Sequence[str], embedder: Embedder, cache_dir: PathLike 
 
 @functools.cache
 def _load(name: str) -> Any:
-    from sentence_transformers import SentenceTransformer
+    if name in _DEFAULT_NAMES and not Path(name).is_dir():
+        from shotsmith.models.minilm import MiniLM
 
+        start: Callable[[], Any] = MiniLM
+    else:
+        require_extra(f"The text encoder {name}", "local", "sentence_transformers")
+        start = functools.partial(_SentenceTransformer, name)
     try:
-        with without_progress_bar():
-            return SentenceTransformer(name)
+        return start()
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot load the text encoder {name}: {error}. Check the name and the network.") from None
+
+
+class _SentenceTransformer:
+    def __init__(self, name: str) -> None:
+        from sentence_transformers import SentenceTransformer
+
+        with without_progress_bar():
+            self._model = SentenceTransformer(name)
+
+    def encode(self, texts: list[str]) -> np.ndarray:
+        return self._model.encode(texts, batch_size=64, show_progress_bar=False)

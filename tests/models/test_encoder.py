@@ -1,0 +1,38 @@
+import csv
+import os
+
+import numpy as np
+import pytest
+
+from shotsmith.cli.demo import SAMPLE
+from shotsmith.models import minilm
+from shotsmith.models.encoder import DEFAULT_ENCODER, encode
+
+TICKETS = [row[0] for row in csv.reader(SAMPLE.read_text().splitlines())][1:61]
+ODD = ["", " ", "Héllo ÅÖ 你好 😀 İ ß", "[CLS] x [SEP]", "a\x00b\tc\n\u200b", "x" * 500, " ".join(TICKETS)]
+
+
+def test_the_default_encoder_gives_the_vectors_and_neighbours_of_sentence_transformers():
+    from sentence_transformers import SentenceTransformer
+
+    ours = encode(TICKETS + ODD, DEFAULT_ENCODER)
+    theirs = SentenceTransformer(DEFAULT_ENCODER, device="cpu").encode(TICKETS + ODD)
+
+    assert np.abs(ours - theirs).max() < 1e-5
+    # A pool that an earlier release cached, under queries embedded today.
+    pool, queries = theirs[:40], slice(40, 60)
+    assert (np.argsort(ours[queries] @ pool.T)[:, -8:] == np.argsort(theirs[queries] @ pool.T)[:, -8:]).all()
+
+
+def test_a_vector_does_not_depend_on_the_texts_beside_it():
+    texts = [*TICKETS[:10], *[TICKETS[0]] * 70]
+    alone = np.vstack([encode([text], "all-MiniLM-L6-v2") for text in texts[:11]])
+    assert np.allclose(encode(texts, DEFAULT_ENCODER), alone[[*range(10), *[10] * 70]], atol=1e-6)
+
+
+@pytest.mark.parametrize(("asked", "threads"), [("1", 1), ("3,1", 3), ("", 5), ("0", 5), ("many", 5)])
+def test_it_takes_the_threads_it_is_given_and_sends_no_telemetry(monkeypatch, asked, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.setattr(minilm.joblib, "cpu_count", lambda **_: 5)
+    assert minilm.MiniLM()._session.get_session_options().intra_op_num_threads == threads
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
