@@ -37,7 +37,10 @@ from dspy.utils.json_utils import dumps
 if TYPE_CHECKING:  # DSPy ships no types, and under an untyped base a checker would pass any misspelt setting
     Teleprompter = object
 else:
-    from dspy.teleprompt.teleprompt import Teleprompter
+
+    class Teleprompter(dspy.teleprompt.Teleprompter):
+        """MLflow wraps `compile` in DSPy's direct subclasses, if they are imported by then. Ours record themselves."""
+
 
 execute, aexecute = execution.execute, execution.aexecute
 """DSPy's own way from a call to its result: its cache, its retries and the engine."""

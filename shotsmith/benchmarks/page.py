@@ -1,25 +1,22 @@
 """One self-contained HTML page for a benchmark's results."""
 
-import jinja2
+import itertools
 
 from shotsmith.benchmarks.plot import can_plot, plot_svg
 from shotsmith.benchmarks.results import SLICES, Results
 from shotsmith.oracles.progress import dollars
+from shotsmith.pages import render
 from shotsmith.storage import PathLike, write_text
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("shotsmith.benchmarks"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
 
 
 def write_page(results: Results, path: PathLike) -> None:
-    page = _TEMPLATES.get_template("page.html").render(
+    summary = sorted(results.summary(), key=lambda row: -row.score)
+    pairs = [(a.name, b.name) for a, b in itertools.permutations(summary, 2) if set(a.seeds) & set(b.seeds)]
+    page = render(
+        "benchmark.html",
         results=results,
-        summary=sorted(results.summary(), key=lambda row: -row.score),
+        summary=summary,
+        gains={pair: results.gain(*pair) for pair in pairs},
         plot=plot_svg({"": results}) if results.runs and can_plot() else None,
         slices=SLICES,
         dollars=dollars,

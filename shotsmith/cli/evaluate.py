@@ -19,11 +19,12 @@ def command(
     task_options: TaskOptions,
     exemplars: Annotated[Path, Option(help="An exemplars.json, or the folder that holds it.")] = OUT,
     votes: Votes = 1,
-    out: Annotated[Path | None, Option(help="A folder for the scores.  [default: print them only]")] = None,
+    out: Annotated[Path | None, Option(help="A folder for the scores and report.html.  [default: none]")] = None,
 ) -> None:
     """Score saved demos on a file of labelled rows, beside no demos. Rows that they were made from are left out."""
     from shotsmith.cli.models import adapter_name, connected
     from shotsmith.cli.outputs import OutFolder, exemplars_path
+    from shotsmith.cli.result_view import ResultView, page_files
     from shotsmith.cli.spec import TaskSpec, model_named_by
     from shotsmith.cli.splits import UsedRows
     from shotsmith.cli.task import load_task
@@ -34,7 +35,7 @@ def command(
     from shotsmith.storage import write_document
 
     output, saved = options.output, ExemplarSet.load(exemplars_path(exemplars))
-    if folder := out and OutFolder(out, (SCORES_FILE,), output):
+    if folder := out and OutFolder(out, (SCORES_FILE, *page_files(out)), output):
         folder.protect(file, exemplars_path(exemplars))
     if not was_given(context, "model"):
         options.model = model_named_by(saved.origin)
@@ -61,13 +62,20 @@ def command(
         if folder:
             folder.require_writable()
         comparison = run_comparison(programs, rows, task.metric, access)
+        view = ResultView([*programs.values()][-1], task, access, comparison)
     comparison.notes += notes
     output.say(f"\n{comparison}")
     if not comparison.rows:
         raise InputError("The cap is too small to score one row. Raise it.")
     scores = comparison.to_dict()
+    output.say(view.confusions())
+
+    def save(draft: Path) -> None:
+        write_document(draft / SCORES_FILE, "scores", 1, scores)
+        view.write(draft, page_files(out))
+
     if folder:
-        folder.write(
-            lambda draft: write_document(draft / SCORES_FILE, "scores", 1, scores), checked=not comparison.cut_short
-        )
+        folder.write(save, checked=not comparison.cut_short)
+    else:
+        output.say("Give --out for a page with the wrong rows, and a file of every prediction.")
     output.result(scores)

@@ -1,24 +1,25 @@
 """The test on held-out rows that ends `compile` and `transfer`, and its share of the budget."""
 
-import functools
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import dspy
 
 from shotsmith.benchmarks.baselines.optimizers import RandomSet
 from shotsmith.cli.outputs import OutFolder, require_checks, save_program
+from shotsmith.cli.result_view import ResultView
 from shotsmith.cli.splits import HoldOut
 from shotsmith.cli.task import FileTask
 from shotsmith.optimizers.allowance import checks_within
 from shotsmith.optimizers.problem import NO_DEMOS
+from shotsmith.optimizers.report import Report
 from shotsmith.optimizers.transfer import RANDOM
 from shotsmith.oracles.compare import Comparison, estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Cost
-from shotsmith.oracles.spending import Spending
 from shotsmith.programs.plan import Plan, Votes
 from shotsmith.programs.structure import with_demos
 
@@ -61,21 +62,28 @@ class HeldOutTest:
         checks = self._checks_a_row
         return self._traces + self._cost_of(self.rows).times(checks, checks) if self.rows else Estimate()
 
-    def run_and_save(self, contenders: Mapping[str, dspy.Module], search: Spending, folder: OutFolder) -> None:
+    def run_and_save(self, contenders: Mapping[str, dspy.Module], search: Report, folder: OutFolder) -> None:
         """The last contender is the result. It is paid for, so it is saved even if the test fails."""
         require_checks(search)
         folder.output.say(f"{search}\n")
         *_, (name, result) = contenders.items()
-        comparison, checked = None, False
+        comparison, checked, outcome = None, False, "The held-out test did not finish, so no gain is claimed."
         try:
             comparison = self._run(contenders, search)
-            folder.output.say(_describe(comparison, name, len(self.rows)))
+            folder.output.say(outcome := _describe(comparison, name, len(self.rows)))
             checked = bool(comparison and comparison.rows) if self.rows else not search.cut_short
         finally:
-            save = functools.partial(save_program, result, self._votes, self._spec, checked=checked)
+            untested = [] if comparison and comparison.rows else [outcome]
+            view = ResultView(self._voting(result), self._task, self._access, comparison, search, untested)
+
+            def save(draft: Path) -> None:
+                save_program(result, self._votes, self._spec, draft, checked=checked)
+                view.write(draft)
+
+            folder.output.say(view)
             folder.finish(save, self._access.budget_in_force(), checked=checked, search=search, test=comparison)
 
-    def _run(self, contenders: Mapping[str, dspy.Module], search: Spending) -> Comparison | None:
+    def _run(self, contenders: Mapping[str, dspy.Module], search: Report) -> Comparison | None:
         """The test gets all that the search left. A cap on calls sets its size, and any other ends it when it binds."""
         calls = self._access.budget_in_force().limits.get("calls", math.inf)
         # The search's requests count even if they were cached, so that the same command tests the same rows.
@@ -86,8 +94,11 @@ class HeldOutTest:
         drawn = Plan.of(self._random.compile(blank, self._pool))
         shared = {name: spec.replace(sets=_RANDOM_SETS) for name, spec in drawn.retrieval.items()}
         programs = {NO_DEMOS: blank, RANDOM: drawn.replace(retrieval=shared).apply(blank), **contenders}
-        programs = {name: Plan(demos={}, votes=self._votes).voting(program) for name, program in programs.items()}
+        programs = {name: self._voting(program) for name, program in programs.items()}
         return run_comparison(programs, rows, self._task.metric, self._access)
+
+    def _voting(self, program: dspy.Module) -> dspy.Module:
+        return Plan(demos={}, votes=self._votes).voting(program)
 
     def _cost_of(self, rows: list[dspy.Example]) -> Estimate:
         """One program, with some demos, on these rows."""
@@ -102,10 +113,9 @@ def _describe(test: Comparison | None, best: str, held_out: int) -> str:
         return f"The cap left no room to test the {held_out:,} held-out rows, so no gain is claimed. Raise it."
     lines = [f"Held-out test. {test.table()}"]
     gain = test.gain(best, over=RANDOM)
-    scale, unit = (100, " points") if all(0 <= score <= 1 for score in test[best].scores) else (1, "")
-    mean, low, high = (f"{scale * value:+.{1 if unit else 3}f}" for value in gain)
+    mean, low, high = (test.figure(value, "+") for value in gain)
     noise = ", which is within the noise" if gain.low <= 0 <= gain.high else ""
-    lines.append(f"Gain of {best} over {RANDOM}: {mean}{unit} ({low} to {high}){noise}.")
+    lines.append(f"Gain of {best} over {RANDOM}: {mean}{' points' * test.in_percent} ({low} to {high}){noise}.")
     if test.unanswerable:
         lines.append(f"{sum(test.unanswerable.values()):,} replies had no usable answer, and count as wrong.")
     if test.rows < held_out:

@@ -21,7 +21,8 @@ from shotsmith.programs.structure import with_lm
 from shotsmith.storage import read_json, replacing, write_document
 
 EXEMPLARS_FILE, PROGRAM_FILE, REPORT_FILE = "exemplars.json", "program.json", "report.json"
-COMPILED_FILES = (EXEMPLARS_FILE, PROGRAM_FILE, REPORT_FILE)
+PAGE_FILES = ("report.html", "held-out-predictions.csv")
+COMPILED_FILES = (EXEMPLARS_FILE, PROGRAM_FILE, *PAGE_FILES, REPORT_FILE)
 UNCHECKED_FOLDER = "unchecked"
 
 

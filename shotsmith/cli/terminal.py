@@ -1,17 +1,15 @@
 """Printing. Users' text stays text: there is no markup, and control characters are spelled out."""
 
 import json
-import re
 import sys
 from typing import Any
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from shotsmith.text import visible
 
 
 def say(text: object = "", *, aside: bool = False) -> None:
     """Print to standard output, or as an aside to standard error."""
-    visible = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
-    print(visible, file=sys.stderr if aside else sys.stdout, flush=True)
+    print(visible(str(text)), file=sys.stderr if aside else sys.stdout, flush=True)
 
 
 class Output:

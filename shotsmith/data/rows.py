@@ -32,6 +32,8 @@ class Row:
     inputs: dict[str, Any]
     name: str
     key: str
+    place: int
+    """In the data that it was read from."""
 
 
 def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str], names: Sequence[str] = ()) -> list[Row]:
@@ -60,7 +62,7 @@ def read_rows(data: Any, title: str, program: dspy.Module, notes: list[str], nam
         for field, annotation in types.items():
             if values.get(field) is not None:
                 values[field] = _checked(name, field, values[field], annotation)
-        rows.append(Row(dspy.Example(values).with_inputs(*inputs), inputs, name, content_key(inputs, inputs)))
+        rows.append(Row(dspy.Example(values).with_inputs(*inputs), inputs, name, content_key(inputs, inputs), index))
     if not rows:
         problem = "has no row with an input and an answer" if blank else "is empty"
         raise InputError(f"The {title} {problem}. Give some labelled rows; 15 are enough to start.")

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import dspy
@@ -20,6 +21,7 @@ from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder
 from shotsmith.optimizers import confirmation, uncertainty
 from shotsmith.optimizers.allowance import Allowance, checks_within
 from shotsmith.optimizers.forecast import Workload, cost_of_checks
+from shotsmith.optimizers.history import History
 from shotsmith.optimizers.problem import Problem, chosen_predictors
 from shotsmith.optimizers.report import Report, attach
 from shotsmith.optimizers.scorer import Scorer
@@ -29,12 +31,13 @@ from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.metric import Metric
 from shotsmith.oracles.refusals import check_metric_can_read, refuse_if_uncapped
 from shotsmith.oracles.requests.budget import Budget, Cost
+from shotsmith.oracles.tracking import Record, traced_only_with
 from shotsmith.programs.adapter_wrapper import current_adapter
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.plan import Plan
 from shotsmith.programs.retrieval import METHODS, Method
-from shotsmith.programs.structure import clone, unlisted_predictors
-from shotsmith.storage import PathLike
+from shotsmith.programs.structure import clone, unlisted_predictors, with_lm
+from shotsmith.storage import PathLike, write_document
 
 MOST_CHECKS = 20_000  # past this, 1,000 validation rows have no more to tell
 
@@ -111,17 +114,26 @@ class Optimizer(Teleprompter):
         """Yield plans, best first, as the ranking changes. There must be one ranking, however soon the budget ends."""
         raise NotImplementedError
 
+    @traced_only_with("log_traces_from_compile")
     def compile(
         self, student: dspy.Module, trainset: Any = None, *, valset: Any = None, teacher: dspy.Module | None = None
     ) -> dspy.Module:
         """A copy of `student` with the best plan found, and a `report`."""
         problem = self._read(student, trainset, valset, teacher)
+        with Record.open(type(self).__name__, self._parameters(problem), wanted=self.confirms) as record:
+            compiled, report = self._compile(problem)
+            record.log(report.figures(), report.progress, functools.partial(_write_result, compiled, report))
+        return attach(report, compiled)
+
+    def _compile(self, problem: Problem) -> tuple[dspy.Module, Report]:
         workload, allowance = self._split(problem)
         with self._open(problem, workload) as evaluator:
             evaluate = Scorer(problem, evaluator, allowance)
+            history = History(problem, evaluate)
             with evaluator.keeping_back(allowance.share):
                 for latest in self.search(problem, evaluate, np.random.default_rng(self.seed)):
                     ranking = latest
+                    history.note(ranking[0], evaluator.asked.calls)
             verdict = Verdict(problem, evaluate, ranking[0])
             if self.confirms:
                 verdict.confirm(allowance.for_confirmation(evaluate.checks, evaluate.affordable()))
@@ -130,6 +142,7 @@ class Optimizer(Teleprompter):
         report.describe(
             plan, evaluate.scores(plan, problem.train + problem.validation + problem.set_aside), problem.labels
         )
+        report.plans, report.progress = history.plans(plan), history.progress()
         exemplars = ExemplarSet(
             **dict(plan),
             adapter=type(current_adapter()).__name__,
@@ -139,7 +152,7 @@ class Optimizer(Teleprompter):
         compiled = exemplars.apply_unchecked(problem.student, self.cache_dir)
         if problem.finish and plan is ranking[0]:
             problem.finish(compiled)
-        return attach(report, compiled)
+        return compiled, report
 
     @dry_runs()
     def estimate(
@@ -238,25 +251,51 @@ class Optimizer(Teleprompter):
         return Evaluator.open(self.metric, self.access, type(self).__name__, workload.expected)
 
     def _report(self, problem: Problem, evaluator: Evaluator) -> Report:
-        models = ", ".join(dict.fromkeys(lm.model for lm in self.access.models_of(problem.student)))
         found: dict[str, Any] = {"notes": problem.notes, "details": problem.details, "stop_reason": problem.stop_reason}
-        self.report = Report(optimizer=type(self).__name__, model=models, **found)
+        self.report = Report(optimizer=type(self).__name__, model=self._models(problem), **found)
         self.report.account_for(evaluator)
         return self.report
 
     def _origin(self, report: Report, evaluator: Evaluator) -> dict[str, Any]:
         """What a saved result says of where it came from. Its cost is that of all its requests, cached or not."""
         cost = evaluator.asked
+        return {
+            "optimizer": report.optimizer,
+            "model": report.model,
+            "settings": self._settings(),
+            "selection_score": report.score,
+            "cost": {"calls": cost.calls, "tokens": cost.tokens, "usd": cost.usd if evaluator.knows_prices else None},
+        }
+
+    def _models(self, problem: Problem) -> str:
+        return ", ".join(dict.fromkeys(lm.model for lm in self.access.models_of(problem.student)))
+
+    def _settings(self) -> dict[str, Any]:
+        """Those that are plain values, and that can change the result."""
         own = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        settings = {
+        return {
             name: value.item() if isinstance(value, np.generic) else value
             for name, value in own.items()
             if name not in vars(self.access) and isinstance(value, str | int | float | np.generic | None)
         }
+
+    def _parameters(self, problem: Problem) -> dict[str, Any]:
+        """For a tracking server. Of the model's settings, it gets only those that cannot hold a key."""
+        lm = self.access.models_of(problem.student)[0]
         return {
-            "optimizer": report.optimizer,
-            "model": report.model,
-            "settings": settings,
-            "selection_score": report.score,
-            "cost": {"calls": cost.calls, "tokens": cost.tokens, "usd": cost.usd if evaluator.knows_prices else None},
+            "optimizer": type(self).__name__,
+            "model": self._models(problem),
+            **{name: lm.kwargs.get(name) for name in ("temperature", "max_tokens", "reasoning_effort")},
+            "adapter": type(current_adapter()).__name__,
+            "metric": getattr(self.metric, "__name__", type(self.metric).__name__),
+            "trainset_rows": len(problem.train),
+            "valset_rows": len(problem.validation),
+            **{f"budget_{name}": cap for name, cap in self.access.budgets.left().items() if cap < math.inf},
+            **self._settings(),
         }
+
+
+def _write_result(compiled: dspy.Module, report: Report, folder: Path) -> None:
+    ExemplarSet.from_program(compiled).save(folder / "exemplars.json")
+    with_lm(compiled, None).save(folder / "best_model.json")  # MLflow's name for it. An LM's settings can hold a key
+    write_document(folder / "report.json", "report", 1, {"search": report.to_dict()})

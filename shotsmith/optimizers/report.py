@@ -1,6 +1,6 @@
 """What a run found and what it cost."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -11,6 +11,7 @@ from shotsmith.data.labels import Labels
 from shotsmith.data.wording import listed
 from shotsmith.oracles.progress import dollars
 from shotsmith.oracles.spending import Spending
+from shotsmith.pages import render
 from shotsmith.programs.plan import Plan
 
 STATIC = "the static demos"
@@ -37,6 +38,8 @@ class Report(Spending):
     """Each baseline's mean score, on the rows where it met the search's winner."""
     gains: dict[str, float] = field(default_factory=dict)
     """The winner's lead over each baseline on those rows."""
+    baseline_rows: dict[str, int] = field(default_factory=dict)
+    """How many rows those are."""
     improved: bool | None = None
     """Whether it beat what the user had on rows set aside. None if there were too few rows or checks to tell."""
     confirmation_rows: int = 0
@@ -45,6 +48,18 @@ class Report(Spending):
     labels_left_out: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     """Figures particular to the optimizer."""
+    plans: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """Every plan tried, the one returned first: its `plan` in words, `demos`, `score`, `rows` and `chosen`."""
+    progress: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """After each round, the `calls` needed so far, and the leading plan's `score` and `rows`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the fields that came after it."""
+        vars(self).update(vars(Report(optimizer="", model="")) | state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Report":
+        """Copies of a program share it: some wrappers copy theirs for every call, and `plans` can be long."""
+        return self
 
     def describe(self, plan: Plan, scores: Mapping[str, float], labels: Labels) -> None:
         """Note what is returned."""
@@ -57,22 +72,42 @@ class Report(Spending):
                 text for index, text in enumerate(labels.spellings.values()) if index not in covered
             ]
 
+    def figures(self) -> dict[str, float]:
+        """Its scores and costs, flat, under names that a tracking server takes."""
+        names = ("score", "items", "demos", "improved", "calls", "cached", "needed", "checks", "tokens", "usd")
+        figures = {name: getattr(self, name) for name in (*names, "seconds", "cut_short")}
+        for name, score in self.baselines.items():
+            short = name.removeprefix("the ").replace(" ", "_")
+            figures |= {f"baseline_{short}": score, f"gain_over_{short}": self.gains[name]}
+        return {name: float(value) for name, value in figures.items() if value is not None}
+
+    def _repr_html_(self) -> str:
+        return render("notebook.html", search=self, test=None, dollars=dollars)
+
     def __str__(self) -> str:
+        lines = self.lines()
+        if len(self.plans) > 1:
+            lines.append(f"It checked {len(self.plans):,} plans in all, which the report lists under plans.")
+        return "\n".join(lines + self.closing_lines())
+
+    def lines(self, without: Collection[str] = ()) -> list[str]:
+        """What it found, less the named details."""
         mined_only = "pool" in self.details and not (self.verdict or self.baselines)
         says_more_below = mined_only or "chosen" in self.details
         lines = [f"{self.optimizer} on {self.model}" + ("." if says_more_below else f": {self.demos:,} demos.")]
         if self.score is not None:
             lines.append(f"Selection score: {self.score:.3f} on {self.items} validation rows (not a held-out score).")
         lines += [
-            f"  The winner scores {score + self.gains[name]:.3f} where {name} score {score:.3f}."
+            f"  The winner scores {score + self.gains[name]:.3f} where {name} score {score:.3f}"
+            + (f", on {self.baseline_rows[name]:,} rows." if name in self.baseline_rows else ".")
             + " They are all that plain DSPy would load." * (name == STATIC)
             for name, score in self.baselines.items()
         ]
         lines += filter(None, [self.verdict])
         if self.labels_left_out:
             lines.append(f"Labels with no demo: {listed(self.labels_left_out, most=50)}.")
-        lines += [_detail(name, value) for name, value in self.details.items() if value != []]
-        return "\n".join(lines + self._closing_lines())
+        lines += [_detail(name, value) for name, value in self.details.items() if value != [] and name not in without]
+        return lines
 
 
 def attach(report: Report, program: dspy.Module) -> dspy.Module:
@@ -83,7 +118,9 @@ def attach(report: Report, program: dspy.Module) -> dspy.Module:
 
 def _detail(name: str, value: Any) -> str:
     if name == "plans":
-        return "\n".join(["Plans tried, with the estimated cost of 1,000 predictions:", *map(_plan_line, value)])
+        return "\n".join(
+            ["Kinds of plan tried, with the estimated cost of 1,000 predictions:", *map(_plan_line, value)]
+        )
     if name == "parts":
         steps = zip([None, *value], value, strict=False)
         return "\n".join(["What each part added, on the rows that chose it:", *(_part_line(*step) for step in steps)])

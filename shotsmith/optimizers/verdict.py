@@ -45,6 +45,7 @@ class Verdict:
         for name, scores in theirs.items():
             if shared := [scores[row] for row in ours if row in scores]:
                 report.baselines[name] = round(float(np.mean(shared)), 8)
+                report.baseline_rows[name] = len(shared)
                 report.gains[name] = round(float(_leads(ours, scores).mean()), 8)
         had = next(iter(theirs))
         leads = _leads(ours, theirs[had])

@@ -10,6 +10,7 @@ import dspy
 from shotsmith._dspy import serialize_for_json
 from shotsmith.data.rows import Row
 from shotsmith.oracles.requests.cache import ALIAS_PREFIX, digest
+from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.oracles.trace import name_predictors
 from shotsmith.programs.content import content_key
@@ -88,6 +89,8 @@ class Outcome(NamedTuple):
     """What the program raised and on which row, if that is why there is no answer."""
     cut_off: bool = False
     """Whether a reply that did not parse had reached `max_tokens` before its first word."""
+    replies: Sequence[Reply] = ()
+    """To the program's own requests."""
 
     @property
     def score_or_nan(self) -> float:

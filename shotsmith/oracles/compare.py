@@ -1,8 +1,10 @@
 """Programs scored side by side on the same rows."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import dspy
@@ -10,7 +12,9 @@ import numpy as np
 
 from shotsmith.data.rows import Row, read_rows
 from shotsmith.errors import InputError
+from shotsmith.oracles.answers import Answer, columns
 from shotsmith.oracles.checks import Check, Outcome
+from shotsmith.oracles.confusion import Confusion, label_outputs
 from shotsmith.oracles.estimate import Estimate, cost_of_a_check, dry_runs
 from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
@@ -18,6 +22,8 @@ from shotsmith.oracles.metric import filled
 from shotsmith.oracles.refusals import check_metric_can_read, refuse_if_uncapped
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.spending import Spending
+from shotsmith.oracles.tracking import traced_only_with
+from shotsmith.pages import render
 from shotsmith.programs.content import demo_tokens
 from shotsmith.storage import PathLike
 
@@ -34,7 +40,11 @@ class Score:
     high: float
     gain: Interval | None
     scores: list[float] = field(repr=False)
-    """One for each row."""
+    answers: list[Answer] = field(default_factory=list, repr=False)
+    """These two have one entry for each row."""
+    label_outputs: dict[str, bool] = field(default_factory=dict, repr=False)
+    predictor_inputs: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False, compare=False)
+    """What each predictor was given on one of the rows. It is empty if the program never had to run."""
 
 
 @dataclass(kw_only=True)
@@ -43,6 +53,8 @@ class Comparison(Spending):
 
     rows: int = 0
     programs: dict[str, Score] = field(default_factory=dict)
+    scored: list[Row] = field(default_factory=list, repr=False)
+    """The rows, in the test set's order."""
 
     def __getitem__(self, name: str) -> Score:
         return self.programs[name]
@@ -54,6 +66,42 @@ class Comparison(Spending):
         """The paired gain of any program over any other."""
         return paired_interval(self[name].scores, self[over].scores)
 
+    def predictions(self, *names: str) -> Iterator[dict[str, Any]]:
+        """A dict for each row: its own fields, then the outputs, score and reply of the named programs, or of all."""
+        own = dict.fromkeys(field for row in self.scored for field in row.example)
+        cells = [columns(name, self[name].answers, self[name].scores) for name in names or self]
+        for row, *each in zip(self.scored, *cells, strict=True):
+            yield {name: row.example.get(name) for name in own} | {k: v for part in each for k, v in part.items()}
+
+    def to_frame(self) -> Any:
+        """`predictions()` as a pandas frame, indexed by each row's place in the test set."""
+        try:
+            import pandas
+        except ImportError:
+            raise InputError("to_frame needs pandas. Install it, or use predictions(), which gives dicts.") from None
+        return pandas.DataFrame(self.predictions(), index=[row.place for row in self.scored])
+
+    def confusions(self, name: str) -> list[Confusion]:
+        """One for each of a program's outputs that is a label or a list of labels."""
+        answers, outputs = self[name].answers, self[name].label_outputs
+        given = {output for answer in answers for output in answer.values}
+        return [Confusion(output, many, self.scored, answers) for output, many in outputs.items() if output in given]
+
+    def wrong(self, name: str) -> list[int]:
+        """The places in `scored` of the rows where a program fell short of full marks, the worst first."""
+        scores, answers = self[name].scores, self[name].answers
+        full = 1 if self.in_percent else max(max(each.scores) for each in self.programs.values())
+        short = (index for index, score in enumerate(scores) if score < full or answers[index].unanswerable)
+        return sorted(short, key=scores.__getitem__)
+
+    @cached_property
+    def in_percent(self) -> bool:
+        return all(0 <= value <= 1 for each in self.programs.values() for value in each.scores)
+
+    def figure(self, value: float, sign: str = "") -> str:
+        """A score, or with the sign "+" a gain. It is in percent if the metric runs from 0 to 1."""
+        return f"{100 * value:{sign}.1f}" if self.in_percent else f"{value:{sign}.3f}"
+
     def to_dict(self) -> dict[str, Any]:
         programs = {
             name: {
@@ -64,23 +112,25 @@ class Comparison(Spending):
             }
             for name, s in self.programs.items()
         }
-        return {**super().to_dict(), "programs": programs}
+        spending = {each.name: getattr(self, each.name) for each in dataclasses.fields(Spending)}
+        return {**Spending(**spending).to_dict(), "rows": self.rows, "programs": programs}
+
+    def _repr_html_(self) -> str:
+        return render("notebook.html", test=self, search=None)
 
     def __str__(self) -> str:
-        return "\n".join([self.table(), *self._closing_lines()])
+        return "\n".join([self.table(), *self.closing_lines()])
 
     def table(self) -> str:
         if not self.programs:
             return "No row was scored by every program."
         first, width = next(iter(self.programs)), max(map(len, self.programs))
-        in_percent = all(0 <= value <= 1 for each in self.programs.values() for value in each.scores)
-        scale, digits, unit = (100, 1, "%") if in_percent else (1, 3, "")
         lines = [f"Scores on {self.rows:,} rows, with 95% intervals:"]
         for name, s in self.programs.items():
-            mean, low, high = (f"{scale * value:.{digits}f}" for value in (s.score, s.low, s.high))
-            line = f"  {name:<{width}}  {mean:>5}{unit} ({low} to {high})"
+            mean, low, high = map(self.figure, (s.score, s.low, s.high))
+            line = f"  {name:<{width}}  {mean:>5}{'%' * self.in_percent} ({low} to {high})"
             if s.gain:
-                mean, low, high = (f"{scale * value:+.{digits}f}" for value in s.gain)
+                mean, low, high = (self.figure(value, "+") for value in s.gain)
                 noise = ", within the noise" if s.gain.low <= 0 <= s.gain.high else ""
                 line += f"  {mean:>5} ({low} to {high}) over {first}{noise}"
             lines.append(line)
@@ -110,6 +160,7 @@ def compare(
     return run_comparison(programs, testset, metric, Access(lm, budget, cache_dir, num_threads, patience, progress))
 
 
+@traced_only_with("log_traces_from_eval")
 def run_comparison(
     programs: Mapping[str, dspy.Module], testset: Any, metric: Callable[..., Any], access: Access
 ) -> Comparison:
@@ -118,25 +169,30 @@ def run_comparison(
     total = len(rows) * len(programs)
     refuse_if_uncapped(access, programs.values(), total, lambda: _cost(programs, rows, metric, access))
     scores: dict[str, dict[int, float]] = {name: {} for name in programs}
+    answers: dict[tuple[str, int], Answer] = {}
+    inputs: dict[str, dict[str, dict[str, Any]]] = {}
     with Evaluator.open(metric, access, "Scoring", total) as evaluator:
         variants = {name: evaluator.admit(program) for name, program in programs.items()}
         for wave in _schedule(list(programs), len(rows)):
 
             def record(index: int, outcome: Outcome, wave: list[tuple[str, int]] = wave) -> None:
                 name, row = wave[index]
-                scores[name][row] = outcome.score_or_nan
+                scores[name][row], answers[name, row] = outcome.score_or_nan, Answer.of(outcome)
+                if not inputs.get(name):
+                    inputs[name] = {predictor: given for predictor, (_, given, _) in outcome.steps}
 
             evaluator.run([Check(variants[name], rows[row]) for name, row in wave], record)
     comparison.account_for(evaluator)
     shared = sorted(set.intersection(*map(set, scores.values())))
-    comparison.rows = len(shared)
+    comparison.rows, comparison.scored = len(shared), [rows[row] for row in shared]
     if 0 < len(shared) < len(rows):
         comparison.notes.append(f"The scores are for a random {len(shared):,} of the {len(rows):,} rows.")
     table = filled(np.array([[scores[name][row] for row in shared] for name in programs]))
     for name, own in zip(programs, table.tolist(), strict=True) if shared else ():
         first = next(iter(comparison.programs.values()), None)
         gain = paired_interval(own, first.scores) if first else None
-        comparison.programs[name] = Score(*mean_interval(own), gain, own)
+        given, outputs = [answers[name, row] for row in shared], label_outputs(programs[name], rows)
+        comparison.programs[name] = Score(*mean_interval(own), gain, own, given, outputs, inputs[name])
     return comparison
 
 

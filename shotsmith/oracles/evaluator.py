@@ -227,11 +227,11 @@ class Evaluator:
         if reply is None or shortcut is None:
             return None
         if reply.unanswerable or reply.response is None:
-            return Outcome(0.0, None, reply.unanswerable)
+            return Outcome(0.0, None, reply.unanswerable, replies=[reply])
         try:
-            return Outcome(0.0, shortcut.parse(reply.response))
+            return Outcome(0.0, shortcut.parse(reply.response), replies=[reply])
         except (dspy.AdapterParseError, ValueError):
-            return unparsable([reply])
+            return unparsable([reply])._replace(replies=[reply])
 
     def _check(
         self, check: Check, meter: Meter, recalled: Outcome | None = None, traced: bool = False
@@ -241,8 +241,9 @@ class Evaluator:
         try:
             with _dspy.handing_down(Scope(meter, log)):
                 outcome = recalled or self._predict(check._replace(row=row), log, observer)
-                keys = list(log.replies)
-                return outcome if outcome.unanswerable else self._score(row, outcome, log, observer), keys
+                keys, replies = list(log.replies), outcome.replies or list(log.replies.values())
+                outcome = outcome if outcome.unanswerable else self._score(row, outcome, log, observer)
+                return outcome._replace(replies=replies), keys
         finally:
             # After a refusal, whatever the user's code returned or raised means nothing.
             if refusal := log.refusal or (meter.refused_a_thread and meter.refusal):
@@ -262,7 +263,7 @@ class Evaluator:
                 raise observer.errors[-1]
         except Exception as error:
             return outcome_of(error, "program", check.row, log, observer)
-        return Outcome(0.0, prediction, steps=named_steps(trace) if observer.traced else ())
+        return Outcome(0.0, prediction, steps=named_steps(trace))
 
     def _score(self, row: Row, outcome: Outcome, log: RequestLog, observer: Observer) -> Outcome:
         trace = [step for _, step in outcome.steps] if observer.traced else None

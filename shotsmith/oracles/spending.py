@@ -60,7 +60,7 @@ class Spending:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
-    def _closing_lines(self) -> list[str]:
+    def closing_lines(self) -> list[str]:
         lines = [
             f"Cost: {self.calls:,} calls, {self.cached:,} cache hits, {self.tokens:,} tokens, {dollars(self.usd)}, "
             f"{self.seconds:.0f} s."

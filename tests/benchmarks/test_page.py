@@ -1,21 +1,16 @@
 """The page and the plot, on made-up results."""
 
-import os
-import shutil
-import subprocess
 import sys
 from xml.etree import ElementTree
 
 import numpy as np
-import pytest
+from browser import MARKUP, in_browser, needs_chromium, table
 from bs4 import BeautifulSoup
 
 from shotsmith.benchmarks.methods import METHODS
 from shotsmith.benchmarks.page import write_page
 from shotsmith.benchmarks.plot import plot_svg
 from shotsmith.benchmarks.results import BenchmarkSettings, Results, SeedResult
-
-MARKUP = "</td><script>document.title = 'ran'</script><img src=x> [red]&amp; {{ 6 * 7 }}"
 
 
 def made_up(calls_by_method, text="Who?", **fields):
@@ -52,13 +47,24 @@ def page_of(results, folder):
 def test_the_table_has_each_methods_figures(tmp_path):
     results = made_up({"knn": [0], "race": [1200]})
     page, knn = page_of(results, tmp_path), results.summary()[0]
-    best, worst = ([cell.text for cell in row.select("th, td")] for row in page.select(".figures tbody tr"))
+    best, worst = table(page, ".figures")
     assert (best[0], best[3]) == ("race@1200", "1,200")
     assert worst[:3] == ["knn", f"{knn.score:.1%}", f"{knn.low:.1%} to {knn.high:.1%}"]
-    assert worst[3:] == ["0", "5", f"±{knn.slice_deviation:.1%}", "321", "$1.25", "10 s"]
+    assert worst[3:] == ["0", "", "5", f"±{knn.slice_deviation:.1%}", "321", "$1.25", "10 s"]
     assert len(page.select(".demos")) == 10
     assert "Made up" in page.text and "cut short" not in page.text
     assert not page.select("script, link, [src], [href]")
+
+
+def test_methods_are_compared_in_pairs_on_the_seeds_that_they_share(tmp_path):
+    results = made_up({"random": [0], "knn": [0], "race": [1200]})
+    results.runs = [run for run in results.runs if run.method == "race" or (run.seed < 3) == (run.method == "random")]
+    page, gain = page_of(results, tmp_path), results.gain("race@1200", over="random")
+    lines = {name: cells for name, *cells in table(page, ".differences")}
+    assert lines["race@1200"] == ["{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * each for each in gain)), ""]
+    assert lines["knn"][0] == "" and lines["knn"][1].startswith("-")
+    assert page.select_one(".differences b.ahead").text == f"{100 * gain.mean:+.1f}"
+    assert len(table(page, "details .differences")[0]) == 4
 
 
 def test_a_run_cut_short_is_marked_even_with_nothing_to_show(tmp_path):
@@ -80,15 +86,10 @@ def test_without_the_extra_the_page_has_its_table_and_says_how_to_get_the_plot(t
     assert "shotsmith[bench]" in page.text and page.select(".figures") and not page.select("svg")
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+@needs_chromium
 def test_markup_in_a_row_stays_text_in_a_browser(tmp_path):
     write_page(made_up({"race": [600]}, MARKUP), tmp_path / "report.html")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --dump-dom"
-    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    address = (tmp_path / "report.html").as_uri()
-    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", address]
-    page = BeautifulSoup(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout, "html.parser")
+    page = in_browser(tmp_path / "report.html")
     assert page.title.text == "shotsmith bench: trec"
     assert not page.select("script, img")
     assert page.select_one(".demos td").text == page.select_one("dd").text == MARKUP

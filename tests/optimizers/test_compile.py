@@ -294,10 +294,10 @@ def test_plain_dspy_loads_the_demos_without_importing_shotsmith(tmp_path):
 def test_the_report_prints_and_serialises(kind, capsys):
     lm = model(needs_a_demo)
     report = compile_with(kind, lm, progress=True, budget=Budget(prices={lm.model: (1, 1)})).report
-    lines = str(report).splitlines()
+    lines, rows = str(report).splitlines(), report.baseline_rows["no demos"]
     assert lines[0] == f"{kind.__name__} on scripted/model: 3 demos."
     assert "not a held-out score" in lines[1]
-    assert lines[2] == "  The winner scores 1.000 where no demos score 0.000."
+    assert lines[2] == f"  The winner scores 1.000 where no demos score 0.000, on {rows} rows."
     assert f"Cost: {len(lm.engine.prompts)} calls" in str(report)
     assert json.loads(json.dumps(report.to_dict()))["usd"] > 0
     assert f"{report.calls} calls" in capsys.readouterr().err

@@ -4,20 +4,15 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from shotsmith.optimizers.auto.heads import HeadKind, Heads
+from shotsmith.optimizers.auto.heads import Heads
 from shotsmith.optimizers.auto.search import Choice, Standing
+from shotsmith.optimizers.plan_words import HEADS, NO_MODEL, demos_in_words
 from shotsmith.optimizers.problem import Problem
 from shotsmith.oracles.estimate import Estimate, cost_from_signatures
 from shotsmith.oracles.evaluator import Access
 from shotsmith.programs.plan import Plan
 
 PREDICTIONS = 1000
-NO_MODEL = "a light classifier of the input, with no model"
-_HEADS: dict[HeadKind, str] = {
-    "none": "",
-    "calibrated": ", with a head that calibrates the model's answer",
-    "stacked": ", with a head that weighs the model's answer and a light classifier of the input",
-}
 
 
 class Findings:
@@ -48,7 +43,7 @@ class Findings:
         def entry(choice: Choice) -> dict[str, Any]:
             if choice.prompt is None:
                 return _entry(NO_MODEL, choice.score, choice.rows, None)
-            words = in_words(prompts[choice.prompt]) + _HEADS[choice.head]
+            words = demos_in_words(prompts[choice.prompt]) + HEADS[choice.head]
             return _entry(words, choice.score, choice.rows, costs[choice.prompt])
 
         best_of_each = {choice.prompt: choice for choice in reversed(standing.ranked)}
@@ -61,21 +56,13 @@ class Findings:
     def raced(self, plan: Plan, scores: Mapping[str, float], *, won: bool) -> None:
         if not scores:
             return
-        words = f"{in_words(plan)}, the best of a race"
+        words = f"{demos_in_words(plan)}, the best of a race"
         others = [each for each in self._details["plans"] if not each["plan"].endswith("the best of a race")]
         others.insert(0 if won else 1, _entry(words, fmean(scores.values()), len(scores), self.cost(plan)))
         self._details["plans"] = others
         if won:
             self._details["chosen"] = words
             self._details["parts"] = []
-
-
-def in_words(plan: Plan) -> str:
-    static = f"{plan.size} static demos" if plan.size else "no demos"
-    for spec in plan.retrieval.values():
-        retrieved = f"{spec.k} demos retrieved from {len(spec.pool):,} rows"
-        return f"{static}, then {retrieved}" if spec.after_static else retrieved
-    return static
 
 
 def _entry(words: str, score: float, rows: int, each: Estimate | None) -> dict[str, Any]:

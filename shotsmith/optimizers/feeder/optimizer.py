@@ -23,6 +23,7 @@ from shotsmith.optimizers.scorer import Scorer
 from shotsmith.optimizers.trials import Demos
 from shotsmith.optimizers.uncertainty import ranking_checks
 from shotsmith.oracles.estimate import Estimate, dry_runs
+from shotsmith.oracles.tracking import traced_only_with
 from shotsmith.programs.plan import Plan
 
 _TRACES_PER_DEMO = 10
@@ -69,6 +70,7 @@ class Feeder(Mining, Optimizer):
             problem.finish = functools.partial(prune_after_retrieval, problem, miner, self.metric, evaluate.access)
         return pool.ranked_plans([[miner.static_set()]], among=miner.kept, redundancy=_REDUNDANCY)
 
+    @traced_only_with("log_traces_from_compile")
     def mine(
         self,
         student: dspy.Module,

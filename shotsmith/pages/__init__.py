@@ -1,0 +1,31 @@
+"""HTML for files and notebooks, from `templates/`. Values are escaped, and control characters spelled out."""
+
+from typing import Any
+
+import jinja2
+
+from shotsmith.programs.content import as_text
+from shotsmith.text import one_line, shortened, visible
+
+
+def _finalize(value: Any) -> Any:
+    return value if hasattr(value, "__html__") else visible(str(value).replace("\r\n", "\n"))
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("shotsmith.pages"),
+    autoescape=True,
+    finalize=_finalize,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {
+    "text": lambda value, most=1500: shortened(as_text(value), most),
+    "line": lambda value, most=80: one_line(as_text(value), most),
+    "commas": "{:,}".format,
+}
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values)
