@@ -47,7 +47,7 @@ def command(
     from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE, Benchmark, earlier_results
     from shotsmith.benchmarks.sizes import DEMOS, plan_sizes
     from shotsmith.benchmarks.tasks import get_task
-    from shotsmith.cli.models import connected, selecting_model
+    from shotsmith.cli.models import connected, second_model
     from shotsmith.cli.outputs import OutFolder
     from shotsmith.data.readers import read_table
     from shotsmith.models.local import PREFIX
@@ -94,7 +94,7 @@ def command(
                 options, model=select_model, api_base=address, price=select_price, reasoning_effort=None
             )
             own.chat_template &= selects_locally
-            select_lm = selecting_model(own, chosen.max_tokens, access.budget)
+            select_lm = second_model(own, chosen.max_tokens, access.budget, "--select-price")
         settings = BenchmarkSettings(
             task=chosen.name,
             model=options.model,

@@ -10,6 +10,7 @@ from shotsmith.cli.options import (
     MaxDemoTokens,
     ModelOptions,
     Out,
+    ProposerOptions,
     Retriever,
     Seed,
     TaskOptions,
@@ -27,6 +28,7 @@ def run(
     file: File,
     options: ModelOptions,
     task_options: TaskOptions,
+    proposer: ProposerOptions,
     optimizer: Annotated[str, Option(help="auto, race, explora or feeder.")] = "auto",
     static: Annotated[
         bool, Option("--static", help="Keep Auto to what plain DSPy loads: no retrieval, no head.")
@@ -46,7 +48,7 @@ def run(
 ) -> None:
     """Find the best plan for a file of labelled rows, and test it on rows held out."""
     from shotsmith.cli.held_out import HeldOutTest
-    from shotsmith.cli.models import connected, may_start
+    from shotsmith.cli.models import connected, may_start, proposing_model
     from shotsmith.cli.outputs import COMPILED_FILES, OutFolder
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
@@ -67,7 +69,11 @@ def run(
     with connected(options) as access:
         random_demos = demos | {"k": demos["k"] or min(6, len(train))}
         test = HeldOutTest(task, split, access, contenders=1 + may_be_more, votes=votes, **random_demos)
-        settings = demos | {"retriever": retriever}
+        settings: dict[str, Any] = demos | {"retriever": retriever}
+        if (writer := proposing_model(proposer, options, access)) is not None:
+            if optimizer.lower() != "auto":
+                raise InputError("Only Auto rewrites instructions. Leave out --proposer, or --optimizer.")
+            settings["proposer"] = writer
         search = _optimizer(optimizer, static, task.metric, checks, test.checks_left, settings | access.as_keywords())
         estimate = (search.estimate(task.program, train) + test.estimate()).within(access.budget)
         if not may_start(estimate, options, access, folder):

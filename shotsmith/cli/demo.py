@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shotsmith.cli import compile
-from shotsmith.cli.options import OUT, ModelOptions, Out, Seed, TaskOptions, with_option_groups
+from shotsmith.cli.options import OUT, ModelOptions, Out, ProposerOptions, Seed, TaskOptions, with_option_groups
 
 SAMPLE = Path(__file__).with_name("tickets.csv")
 _CHECKS = 150
@@ -14,4 +14,4 @@ def command(options: ModelOptions, seed: Seed = 0, out: Out = OUT) -> None:
     """Watch a small local model learn to route support tickets. It needs no key."""
     options.output.say("Routing a sample of made-up, model-labelled support tickets.")
     task = TaskOptions(instructions="Route each support ticket to a team.")
-    compile.run(SAMPLE, options, task, checks=_CHECKS, seed=seed, out=out)
+    compile.run(SAMPLE, options, task, ProposerOptions(), checks=_CHECKS, seed=seed, out=out)

@@ -6,17 +6,18 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import dspy
 from dspy import LMError
 from dspy.lm15 import LM15Error
 
 from shotsmith._dspy import resolve
-from shotsmith.cli.options import ModelOptions
+from shotsmith.cli.options import ModelOptions, ProposerOptions
 from shotsmith.cli.outputs import OutFolder
 from shotsmith.errors import InputError
 from shotsmith.models.local import PREFIX, LocalLM
+from shotsmith.optimizers.auto.proposer import REPLY_TOKENS
 from shotsmith.oracles.estimate import Estimate, dry_runs
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import logging_only
@@ -108,16 +109,29 @@ def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[
         yield Access(lm, budget, options.cache_dir, threads, options.patience)
 
 
-def selecting_model(options: ModelOptions, max_tokens: int, budget: Budget) -> dspy.BaseLM:
-    """`bench`'s second model, with its price added to `budget`."""
+def second_model(options: ModelOptions, max_tokens: int | None, budget: Budget, price_option: str) -> dspy.BaseLM:
+    """A model beside `--model`, with its price added to `budget`."""
     with connected(options, max_tokens) as access:
         budget.prices |= access.budget_in_force().prices
     if budget.usd is not None and not Prices(access.lm, budget.prices).known:
         raise InputError(
             f"A dollar cap needs the price of {options.model}, which is not known. Give it in dollars a million "
-            "input and output tokens, as --select-price 0.15,0.60, or 0,0 for a server of your own."
+            f"input and output tokens, as {price_option} 0.15,0.60, or 0,0 for a server of your own."
         )
     return access.lm
+
+
+def proposing_model(own: ProposerOptions, options: ModelOptions, access: Access) -> dspy.BaseLM | Literal[False] | None:
+    """Auto's `proposer`. The options that shape the task's replies do not apply to it."""
+    if own.proposer is None or own.proposer.lower() == "none":
+        if own.proposer_api_base or own.proposer_price:
+            raise InputError("--proposer-api-base and --proposer-price describe --proposer. Name that model too.")
+        return None if own.proposer is None else False
+    is_local = own.proposer.startswith(PREFIX)
+    address = own.proposer_api_base or (None if is_local else options.api_base)
+    named = ModelOptions(own.proposer, address, options.engine, timeout=options.timeout, price=own.proposer_price)
+    assert access.budget
+    return second_model(named, REPLY_TOKENS if is_local else None, access.budget, "--proposer-price")
 
 
 def adapter_name(class_name: str | None) -> str | None:

@@ -68,6 +68,16 @@ class ModelOptions:
 
 
 @dataclass
+class ProposerOptions:
+    proposer: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Rewrites the instructions, or 'none'.  [default: --model, in a large search]"),
+    ] = None
+    proposer_api_base: Annotated[str | None, Option(help="The address of --proposer.  [default: --api-base]")] = None
+    proposer_price: Annotated[str | None, Option(metavar="IN,OUT", help="As --price, for --proposer.")] = None
+
+
+@dataclass
 class TaskOptions:
     inputs: Annotated[list[str] | None, Option("--input", help="An input column; repeat it for more.")] = None
     outputs: Annotated[list[str] | None, Option("--output", help="An output column; repeat it for more.")] = None

@@ -161,7 +161,7 @@ class Optimizer(Teleprompter):
         """What `compile` would cost with an empty cache. It sends nothing, and runs the program on made-up replies."""
         problem = self._read(student, trainset, valset, teacher)
         workload, _ = self._split(problem)
-        return self._cost(problem, workload).within(self.budget)
+        return self._estimate(problem, workload)
 
     @property
     def access(self) -> Access:
@@ -238,6 +238,7 @@ class Optimizer(Teleprompter):
         rows = len(problem.set_aside) or min(confirmation.REUSED_ROWS, len(problem.validation))
         wanted = confirmation.most_checks(rows, len(problem.baselines) + bool(self.retriever))
         reserve = int(min(wanted, planned * confirmation.MOST_SHARE))
+        problem.search_checks = planned - reserve
         whole = search._replace(expected=int(min(search.expected + reserve, planned)), most=search.most + reserve)
         # Half a check less, so that rounding cannot take a call from the search.
         share = min(confirmation.MOST_SHARE, max(0, reserve - 0.5) / max(1, min(whole.expected, affordable)))
@@ -245,6 +246,9 @@ class Optimizer(Teleprompter):
 
     def _cost(self, problem: Problem, workload: Workload) -> Estimate:
         return cost_of_checks(problem, workload, self.metric, self.access).times(workload.expected, workload.most)
+
+    def _estimate(self, problem: Problem, workload: Workload) -> Estimate:
+        return self._cost(problem, workload).within(self.budget)
 
     def _open(self, problem: Problem, workload: Workload) -> AbstractContextManager[Evaluator]:
         refuse_if_uncapped(self.access, [problem.student], workload.expected, lambda: self._cost(problem, workload))

@@ -62,17 +62,17 @@ def confirm(
     rows = rows[: int(min(len(rows), (checks - first * len(others)) // 2))]
     for end in [*range(_LOOK, len(rows) - _LOOK // 2 + 1, _LOOK), len(rows)]:
         ours, theirs = table = score([winner, incumbent], rows[:end])
-        if _z(ours - theirs) >= _EARLY_Z or _is_futile(ours - theirs, table):
+        if z_score(ours - theirs) >= _EARLY_Z or _is_futile(ours - theirs, table):
             break
     score([winner, *others], rows[:first])
 
 
 def is_gain(leads: np.ndarray, chosen_among: int = 1) -> bool:
     """Whether the leads are beyond the noise. If their rows chose the winner, say among how many candidates."""
-    return bool(_z(leads) >= -ndtri(ndtr(-_LAST_Z) / chosen_among))
+    return bool(z_score(leads) >= -ndtri(ndtr(-_LAST_Z) / chosen_among))
 
 
-def _z(leads: np.ndarray) -> float:
+def z_score(leads: np.ndarray) -> float:
     """One more lead of the usual size is counted in the noise, or four wins in four would pass."""
     leads = leads[leads.round(_DIGITS) != 0]
     return float(leads.sum() / math.sqrt((leads**2).sum() * (1 + 1 / len(leads)))) if len(leads) else 0.0

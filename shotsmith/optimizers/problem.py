@@ -33,6 +33,8 @@ class Problem:
     validation: list[Row]
     set_aside: list[Row] = field(default_factory=list)
     valset_given: bool = False
+    search_checks: float = 0
+    """What the search may plan for, as far as that can be told before any call."""
     k: int
     """How many demos a set has, or usually has where the size is searched."""
     max_length: float
@@ -63,6 +65,10 @@ class Problem:
             self.notes.append("The program's own demos are longer than max_demo_tokens, so they cannot stay.")
         self.teacher_names = self._match_teacher() if self.teacher is not None else {}
         """The student's name for each of the teacher's predictors."""
+
+    def reword(self, instructions: dict[str, str]) -> None:
+        """Plans that are made from now on have these instructions. The baselines keep the user's."""
+        self.current, self.blank = (plan.replace(instructions=instructions) for plan in (self.current, self.blank))
 
     def _match_teacher(self) -> dict[str, str]:
         assert self.teacher is not None

@@ -124,9 +124,19 @@ def _detail(name: str, value: Any) -> str:
     if name == "parts":
         steps = zip([None, *value], value, strict=False)
         return "\n".join(["What each part added, on the rows that chose it:", *(_part_line(*step) for step in steps)])
+    if name == "instructions":
+        return _instructions_line(**value)
     if name not in _DETAILS:
         return f"{name.replace('_', ' ').capitalize()}: {_shown(value)}."
     return _DETAILS[name].format(**value) if isinstance(value, dict) else _DETAILS[name].format(value)
+
+
+def _instructions_line(proposer: str, tried: int, rewritten: dict[str, str], lead: float, rows: int) -> str:
+    start = f"Instructions: the search tried {tried:,} from {proposer}"
+    if not rewritten:
+        return f"{start}. None beat the program's own, which stay."
+    whose = "" if [*rewritten] == ["self"] else f" for {listed(list(rewritten))}"
+    return f"{start}, and chose new ones{whose}. They led by {lead:.3f} on the {rows:,} rows that chose them."
 
 
 def _scored(entry: dict[str, Any]) -> str:

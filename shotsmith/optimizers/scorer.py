@@ -21,6 +21,7 @@ from shotsmith.oracles.metric import filled
 from shotsmith.oracles.requests.budget import BudgetExhaustedError, Cost
 from shotsmith.programs.plan import Plan
 from shotsmith.programs.probabilities import label_logprobs, logprob_settings
+from shotsmith.programs.structure import with_lm
 
 _TIE_BREAK = 1e-9  # puts no answer below an answer that scores 0
 
@@ -51,6 +52,7 @@ class Scorer:
         self._results: dict[Plan, dict[str, Result]] = {}
         self._extremes = (0.0, 0.0)
         self._last_batch = (Cost(), 0)
+        self._beside = Cost()
 
     def __call__(self, checks: Sequence[tuple[Plan, Row]]) -> Scores:
         """Raises `BudgetExhaustedError` if the budget ends first. What was scored by then is kept."""
@@ -108,6 +110,22 @@ class Scorer:
         """Run the teacher on each row, and `record` its traced outcome by the row's index."""
         self._evaluator.run([Check(self._teacher, row) for row in rows], record, traced=True)
 
+    def traced(self, plan: Plan, rows: Sequence[Row]) -> list[Outcome]:
+        """A plan's runs, with each predictor's steps. They are not kept."""
+        return self._evaluator.outcomes([Check(self._variant(plan), row) for row in rows], traced=True)
+
+    def expect(self, lm: dspy.BaseLM) -> None:
+        """Refuse a further model now, if a dollar cap needs its price."""
+        self._evaluator.admit(with_lm(self._problem.student, lm), own_models=True)
+
+    def beside_checks(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
+        """Run other work concurrently. Each request takes a check's place, and says nothing of what a check costs."""
+        before = self._evaluator.asked
+        try:
+            return self._evaluator.map(function, arguments)
+        finally:
+            self._beside += self._evaluator.asked - before
+
     def ask_for_logprobs(self, name: str, lm: dspy.BaseLM, plan: Plan, row: Row, metric: Callable[..., Any]) -> None:
         """From now on this predictor asks for log-probabilities, unless one check shows that its server refuses."""
         self._settings[name], self._variants = logprob_settings(lm), {}
@@ -150,7 +168,7 @@ class Scorer:
 
     @property
     def checks(self) -> int:
-        return self._evaluator.checks
+        return self._evaluator.checks + self._beside.calls
 
     @property
     def exhausted(self) -> bool:
@@ -179,9 +197,15 @@ class Scorer:
 
     def affordable(self, least_calls: int = 1) -> float:
         """How many more checks the caps allow, counting cached checks as paid so that a rerun plans the same."""
-        asked, (batch, size), done = self._evaluator.asked, self._last_batch, max(self.checks, 1)
-        each = {name: max(getattr(asked, name) / done, getattr(batch, name) / max(size, 1)) for name in Cost.__slots__}
+        asked, (batch, size), done = self._evaluator.asked, self._last_batch, max(self._evaluator.checks, 1)
+        own = asked - self._beside
+        each = {name: max(getattr(own, name) / done, getattr(batch, name) / max(size, 1)) for name in Cost.__slots__}
         return checks_within(self._evaluator.room, asked, each | {"calls": max(each["calls"], least_calls)})
+
+    def room_for(self, cost: Cost) -> float:
+        """How many requests of this cost the search's part of the caps still allows."""
+        limits = {name: (1 - self._allowance.share) * cap for name, cap in self._evaluator.room.items()}
+        return checks_within(limits, self._evaluator.asked, dataclasses.asdict(cost))
 
     def context_length(self) -> int | None:
         """Of the first predictor's model, if it is known."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import dspy
 import numpy as np
@@ -122,6 +122,8 @@ class _FromSource(Race):
 @dataclass(eq=False, repr=False, kw_only=True)
 class AutoTransfer(Auto, _FromSource):
     """The source's prompt is the first candidate, and every head is fitted afresh on the target's replies."""
+
+    proposer: dspy.BaseLM | Literal[False] | None = False
 
 
 class Transfer(_FromSource):

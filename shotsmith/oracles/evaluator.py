@@ -222,6 +222,17 @@ class Evaluator:
         self.run(checks, found.__setitem__, traced=traced)
         return list(found.values())
 
+    def map(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
+        """Run work that is no check, on the same threads and under the same meter."""
+        results: dict[int, Any] = {}
+        seconds = max(0.0, _meter().budgets.seconds_left()) + GRACE_SECONDS
+        self._workers.run_all(
+            lambda index: results.update({index: function(arguments[index])}), len(arguments), seconds
+        )
+        if len(results) < len(arguments):
+            raise BudgetExhaustedError
+        return [results[index] for index in range(len(arguments))]
+
     def _recall(self, check: Check, alias: str) -> Outcome | None:
         reply, shortcut = self.cache.by_alias(alias), check.variant.shortcut
         if reply is None or shortcut is None:

@@ -32,9 +32,19 @@ class Metric:
             raise InputError("The metric takes too few arguments. Give a function of (example, prediction).")
         self._required = max(2, sum(p.default is p.empty for p in positional))
         self._takes_trace = len(positional) > 2 and (positional[2].name == "trace" or self._required > 2)
+        self._takes_predictor = len(positional) > 3 and (positional[3].name == "pred_name" or self._required > 3)
+        self._most = len(positional)
 
     def __call__(self, example: dspy.Example, prediction: Any, trace: list[Any] | None = None) -> Any:
-        arguments = [example, prediction, *([trace] if self._takes_trace else [])]
+        return self._call(example, prediction, *([trace] if self._takes_trace else []))
+
+    def feedback(self, example: dspy.Example, prediction: Any, trace: list[Any], name: str, steps: list[Any]) -> Any:
+        """The `feedback` in its result, or None. A metric in GEPA's form is asked about the predictor `name`."""
+        arguments = [example, prediction, trace, name, steps][: self._most]
+        result = self._call(*arguments) if self._takes_predictor else self(example, prediction)
+        return result.get("feedback") if isinstance(result, dspy.Example | dict) else None
+
+    def _call(self, *arguments: Any) -> Any:
         result = self.function(*arguments, *[None] * (self._required - len(arguments)))
         if not inspect.isawaitable(result):
             return result

@@ -89,3 +89,16 @@ def test_transfer_refits_the_head_and_a_copy_leaves_it_out(shotsmith, headed):
         assert scores(moved.json["test"]) == {"no demos": 0, "random demos": 0, "copied": 0, "verified": 1}
         again = shotsmith("eval", "rows.csv", "--exemplars", "shotsmith-transfer", *to, "--json").json
     assert (scores(again)["compiled"], again["calls"]) == (1, 0)
+
+
+def test_a_proposer_on_its_own_server_rewrites_the_instructions_under_the_same_cap(shotsmith, server):
+    server.reply = lambda prompt: shifted("Look twice." not in prompt)(prompt)
+    with Server(lambda prompt: "```\nLook twice.\n```") as writer:
+        command = (*COMPILE, *served_by(server), "--static", "--proposer", "big", "--proposer-api-base", writer.url)
+        for wrong, remedy in ((("--max-usd", 1), "--proposer-price"), (("--optimizer", "race"), "Only Auto")):
+            refused = shotsmith(*command, *wrong)
+            assert (refused.status, remedy in refused.err, server.count + writer.count) == (2, True, 0)
+        report = shotsmith(*command, "--max-usd", 1, "--proposer-price", "1,1").json
+    assert report["calls"] == server.count + writer.count > server.count
+    assert scores(report["test"]) == {"no demos": 0, "random demos": 0, "compiled": 1}
+    assert scores(shotsmith("eval", "rows.csv", *served_by(server), "--json").json)["compiled"] == 1

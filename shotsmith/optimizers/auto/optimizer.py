@@ -1,30 +1,41 @@
 """Auto as a DSPy optimizer."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import islice
 from statistics import fmean
+from typing import Literal
 
+import dspy
 import numpy as np
 
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
+from shotsmith.optimizers.auto import proposer, rewriting
 from shotsmith.optimizers.auto.findings import Findings
 from shotsmith.optimizers.auto.headed_plans import HeadedPlans
 from shotsmith.optimizers.auto.heads import Reply
 from shotsmith.optimizers.auto.prompts import MANY, Candidate, candidates
 from shotsmith.optimizers.auto.search import Prompt, Standing, search
+from shotsmith.optimizers.confirmation import is_gain
 from shotsmith.optimizers.exemplar_pool import ExemplarPool
 from shotsmith.optimizers.forecast import Workload
 from shotsmith.optimizers.problem import Problem
 from shotsmith.optimizers.race.optimizer import Race
 from shotsmith.optimizers.scorer import Scorer
 from shotsmith.optimizers.trials import Demos
+from shotsmith.oracles.estimate import Estimate
 from shotsmith.programs.plan import Plan
 
 _WORTH_A_RACE = 60  # checks
 _CHOOSING = (200, 400)  # checks: a head still gains from each of the first, and little past the second
 _CHOOSING_SHARE = 0.4  # of the checks, where a race may follow
 _PLAYOFF_ROWS = 40
+# Unasked, the task's own model rewrites instructions only with so many checks for the search, and rows to check on.
+_WORTH_REWRITING, _WORTH_REWRITING_BESIDE_A_HEAD, _FEWEST_ROWS_TO_REWRITE = 300, 600, 30
+_SETS_UNDER_TEXTS = 3
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -37,17 +48,28 @@ class Auto(Race):
     Args:
         k: The exact number of demos. By default it is chosen too.
         static: Keep to what plain DSPy loads: no retrieval and no head.
+        proposer: The model that writes new instructions from the program's mistakes. By default the task's own does,
+            where the budget is large enough. With False, the instructions are left alone.
         use_probabilities: Whether to ask for label probabilities, and read them, where the model has them.
     """
 
     k: int | None = None
     static: bool = False
+    proposer: dspy.BaseLM | Literal[False] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.static and self.retriever:
             raise InputError(
                 "static=True keeps to what plain DSPy loads, which cannot retrieve. Leave one of them out."
+            )
+        if isinstance(self.proposer, dspy.BaseLM):
+            if not find_spec("gepa"):
+                raise InputError("A proposer needs the package gepa, which DSPy installs only before Python 3.15.")
+        elif self.proposer is not None and self.proposer is not False:
+            raise InputError(
+                f"proposer is {self.proposer!r}. Give a model object, such as dspy.LM('openai/gpt-6-luna'), or False "
+                "to leave the instructions alone."
             )
 
     def workload(self, problem: Problem) -> Workload:
@@ -63,36 +85,97 @@ class Auto(Race):
             problem.embed(rows[:1])  # first, so that a missing encoder costs no calls
         headed = HeadedPlans.of(problem, rows, self.metric, self.access)
         findings = Findings(problem, self.access, headed.heads if headed else None)
+        if lm := self._proposer(problem):
+            evaluate.expect(lm)
         self._fill(pool, problem, evaluate)
         first = pool.covering(pool.random_set(np.random.default_rng(self.seed)))
-        ranking, starts, race_pays = [pool.plan(first)], list[Demos](), self.static
+        ranking, starts, race_pays = [pool.plan(first)], list[Demos](), False
         yield ranking
         if evaluate.exhausted:
             return
         if headed and self.use_probabilities:
             evaluate.ask_for_logprobs(headed.name, headed.lm, ranking[0], problem.validation[0], self.metric)
 
-        if not self.static:
-            prompts = list(candidates(problem, evaluate, pool, rng, exact_size=self.k is not None))
-            for standing in self._choose(prompts, rows, problem, evaluate, findings, headed, rng):
-                ranking, starts = self._plans(standing, prompts, evaluate, headed)
-                findings.chose(standing, [each.plan for each in prompts])
-                race_pays = standing.race_pays and not self.retriever
+        own_instructions = problem.blank.instructions
+        if lm:
+            for plan in self._rewrite(lm, pool, problem, evaluate):
+                ranking = [plan] if plan.instructions != own_instructions else ranking
                 yield ranking
-        if not self.static and not (race_pays and evaluate.checks_left() >= _WORTH_A_RACE):
+        if self.static:
+            is_rewritten = problem.blank.instructions != own_instructions
+            for ranking in self._race_static(pool, problem, evaluate, rng, is_rewritten):
+                findings.raced(ranking[0], evaluate.scores(ranking[0], rows), won=True)
+                yield ranking
+            return
+
+        prompts = list(candidates(problem, evaluate, pool, rng, exact_size=self.k is not None))
+        for standing in self._choose(prompts, rows, problem, evaluate, findings, headed, rng):
+            ranking, starts = self._plans(standing, prompts, evaluate, headed)
+            findings.chose(standing, [each.plan for each in prompts])
+            race_pays = standing.race_pays and not self.retriever
+            yield ranking
+        if not (race_pays and evaluate.checks_left() >= _WORTH_A_RACE):
             spent = evaluate.checks_left() < _WORTH_A_RACE
             problem.stop_reason = "settled" if not spent else "budget" if evaluate.follows_budget else "complete"
             return
 
-        playoff = 0 if self.static else min(_PLAYOFF_ROWS, int(evaluate.checks_left()) // 4)
-        for raced in pool.ranked_plans(self._race(pool, problem, evaluate, rng, starts, playoff)):
-            if self.static:
-                findings.raced(raced[0], evaluate.scores(raced[0], rows), won=True)
-                yield raced
+        playoff = min(_PLAYOFF_ROWS, int(evaluate.checks_left()) // 4)
+        *_, raced = pool.ranked_plans(self._race(pool, problem, evaluate, rng, starts, playoff))
+        won = _wins_playoff(raced[0], ranking[0], rows, evaluate, playoff)
+        findings.raced(raced[0], evaluate.scores(raced[0], rows), won=won)
+        yield raced if won else [ranking[0], *raced]
+
+    def _proposer(self, problem: Problem) -> dspy.BaseLM | None:
+        """The model that rewrites this problem's instructions, if any does."""
+        if self.proposer is not None:
+            return self.proposer or None
+        least = _WORTH_REWRITING_BESIDE_A_HEAD if problem.labels and not self.static else _WORTH_REWRITING
+        if problem.search_checks < least or len(problem.validation) < _FEWEST_ROWS_TO_REWRITE or not find_spec("gepa"):
+            return None
+        return proposer.as_proposer(self.access.models_of(problem.student)[-1])
+
+    def _rewrite(self, lm: dspy.BaseLM, pool: ExemplarPool, problem: Problem, evaluate: Scorer) -> Iterator[Plan]:
+        """Give the problem the best instructions that can be found. Yields a plan that has the best so far."""
+        rng = np.random.default_rng(self.seed)
         if not self.static:
-            won = _wins_playoff(raced[0], ranking[0], rows, evaluate, playoff)
-            findings.raced(raced[0], evaluate.scores(raced[0], rows), won=won)
-            yield raced if won else [ranking[0], *raced]
+            listed = islice(candidates(problem, evaluate, pool, rng, exact_size=self.k is not None), 2)
+            prompts = [each.plan for each in listed]
+        elif problem.current.size and problem.keep != "never":
+            prompts = [problem.current.static()]
+        else:
+            prompts = [pool.plan(pool.covering(pool.random_set(rng))) for _ in range(_SETS_UNDER_TEXTS)]
+        search = rewriting.Rewriting(problem, evaluate, prompts, lm, self.metric).search
+        for instructions in search(patience=2 if self.proposer else 1):
+            problem.reword(instructions)
+            yield prompts[0].replace(instructions=instructions)
+
+    def _race_static(
+        self, pool: ExemplarPool, problem: Problem, evaluate: Scorer, rng: np.random.Generator, is_rewritten: bool
+    ) -> Iterator[list[Plan]]:
+        """Under new instructions, what the user had is a new plan too, so the race's winner must meet it."""
+        count = min(_PLAYOFF_ROWS, int(evaluate.checks_left()) // 8) * (is_rewritten and problem.keep != "never")
+        for raced in pool.ranked_plans(self._race(pool, problem, evaluate, rng, held_back=2 * count)):
+            yield raced
+        if count:
+            had, rows = problem.current.static(), problem.validation[-count:]
+            leads = evaluate([(had, row) for row in rows]).scores - evaluate([(raced[0], row) for row in rows]).scores
+            if leads.sum() >= 0 if had.size else is_gain(leads):
+                yield [had, *raced]
+
+    def _estimate(self, problem: Problem, workload: Workload) -> Estimate:
+        if not (lm := self._proposer(problem)):
+            return super()._estimate(problem, workload)
+        spare = max(0, int(problem.search_checks) - workload.expected)
+        workload = workload._replace(expected=workload.expected + min(spare, rewriting.USUAL_CHECKS))
+
+        def with_longer_instructions(tokens: int) -> Estimate:
+            longer = copy.copy(problem)
+            longer.reword({name: text + " word" * tokens for name, text in problem.blank.instructions.items()})
+            return self._cost(longer, workload).within(self.budget)
+
+        usual, most = map(with_longer_instructions, (proposer.USUAL_TOKENS // 2, proposer.MOST_TOKENS))
+        checks = Estimate(usual.expected, most.upper, most.priced, most.notes)
+        return (checks + rewriting.cost_of_proposals(problem, lm, self.access.budgets.prices)).within(self.budget)
 
     def _choose(
         self,
