@@ -30,6 +30,10 @@ class StorageError(ShotsmithError):
     exit_code = 4
 
 
+class ScoreError(ShotsmithError):
+    """A result scores less than `eval` was told to require."""
+
+
 class BudgetError(ShotsmithError):
     """A `with Budget(...)` block met its cap."""
 

@@ -16,6 +16,7 @@ from shotsmith.benchmarks import tasks
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STARTING_FROM_A_RESULT = ("deploy.md",)  # their Python uses what their commands wrote
 
 
 def blocks(page, language):
@@ -55,7 +56,9 @@ def with_tiny_model(text):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_blocks_run_in_order(page, server):
+def test_python_blocks_run_in_order(page, server, shotsmith):
+    if page.name in STARTING_FROM_A_RESULT:
+        run_commands(page, shotsmith)
     dspy.configure(lm=server.lm())
     rows = {"trainset": make_rows(45), "valset": make_rows(21, 100), "testset": make_rows(12, 200)}
     names = {"program": dspy.Predict(Colour), "metric": exact, **rows}
@@ -63,11 +66,19 @@ def test_python_blocks_run_in_order(page, server):
 
     exec(compile(with_tiny_model(code), page.name, "exec"), names)
 
-    assert (server.count > 0) == (".compile(" in code)
+    assert (server.count > 0) == (".compile(" in code or page.name in STARTING_FROM_A_RESULT)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if commands(page) and page.name not in STARTING_FROM_A_RESULT],
+    ids=lambda page: page.name,
+)
 def test_commands_run_in_order(page, server, shotsmith):
+    run_commands(page, shotsmith)
+
+
+def run_commands(page, shotsmith):
     write_rows(Path("tickets.csv"), 24)
     write_rows(Path("new-tickets.csv"), 6, start=100)
     Path("my_app.py").write_text("from scripted import Colour as Router, exact as same_team\n")

@@ -49,7 +49,7 @@ def run(
     """Find the best plan for a file of labelled rows, and test it on rows held out."""
     from shotsmith.cli.held_out import HeldOutTest
     from shotsmith.cli.models import connected, may_start, proposing_model
-    from shotsmith.cli.outputs import COMPILED_FILES, OutFolder
+    from shotsmith.cli.outputs import COMPILED_FILES, STATIC_PART, OutFolder
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
     from shotsmith.programs.plan import Plan
@@ -81,7 +81,7 @@ def run(
         compiled = search.compile(task.program, train)
         programs = {"compiled": compiled}
         if (plan := Plan.of(compiled)) != plan.static():
-            programs = {"static part": plan.static().apply(compiled), **programs}
+            programs = {STATIC_PART: plan.static().apply(compiled), **programs}
             output.say("Plain DSPy loads only this plan's static part. ExemplarSet.load(...).apply(program) loads all.")
         assert search.report
         test.run_and_save(programs, search.report, folder)

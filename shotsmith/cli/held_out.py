@@ -20,6 +20,7 @@ from shotsmith.oracles.compare import Comparison, estimate_comparison, run_compa
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Cost
+from shotsmith.programs.as_tested import ModelSettings
 from shotsmith.programs.plan import Plan, Votes
 from shotsmith.programs.structure import with_demos
 
@@ -45,7 +46,8 @@ class HeldOutTest:
         self._task, self._pool, self._access = task, split.train[:_RANDOM_POOL], access
         self._blank = Plan.of(task.program).without_demos()
         self._votes = Votes(n=votes) if votes > 1 else None
-        self.rows, self._spec = split.test, task.spec.model_copy(update={"split": split.spec})
+        self.rows = split.test
+        self._spec = task.spec.model_copy(update={"split": split.spec, "lm": ModelSettings.of(access.lm)})
         quiet: dict[str, Any] = access.as_keywords() | {"progress": False}
         self._random = _RandomSets(task.metric, retriever="random", **demos, **quiet)
         self._checks_a_row = (2 + contenders) * votes

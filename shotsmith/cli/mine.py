@@ -32,7 +32,8 @@ def command(
 ) -> None:
     """Mine the rows that stand for all the others (FEEDER), for retrieval or fine-tuning."""
     from shotsmith.cli.models import connected, may_start
-    from shotsmith.cli.outputs import EXEMPLARS_FILE, REPORT_FILE, OutFolder, origin_with, require_checks
+    from shotsmith.cli.outputs import REPORT_FILE, OutFolder, origin_with, require_checks
+    from shotsmith.cli.result import EXEMPLARS_FILE
     from shotsmith.cli.spec import TaskSpec, model_named_by
     from shotsmith.cli.task import load_task
     from shotsmith.optimizers.feeder.optimizer import Feeder

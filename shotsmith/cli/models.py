@@ -25,15 +25,9 @@ from shotsmith.oracles.refusals import require_a_cap
 from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget
 from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.requests.redaction import without_secrets
-from shotsmith.programs.plain_adapter import PlainAdapter
+from shotsmith.programs.adapters import ADAPTERS
 from shotsmith.programs.sampling import has_fixed_temperature
 
-_ADAPTERS = {
-    "plain": PlainAdapter,
-    "xml": lambda: dspy.XMLAdapter(use_native_function_calling=True),
-    "chat": dspy.ChatAdapter,
-    "json": dspy.JSONAdapter,
-}
 _LOCAL_THREADS = 64  # fuller batches
 
 
@@ -95,14 +89,14 @@ def _names_a_provider(model: str) -> bool:
 def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[Access]:
     """The way to the model, with its adapter in force."""
     name = (options.adapter or ("plain" if options.model.startswith(PREFIX) else "")).lower()
-    if name and name not in _ADAPTERS:
-        raise InputError(f"--adapter is {options.adapter!r}. Choose one of {', '.join(_ADAPTERS)}.")
+    if name and name not in ADAPTERS:
+        raise InputError(f"--adapter is {options.adapter!r}. Choose one of {', '.join(ADAPTERS)}.")
     lm = make_lm(options, max_tokens)
     prices = {lm.model: _price(options.price)} if options.price else {}
     budget = Budget(calls=options.max_calls, usd=options.max_usd, seconds=options.max_seconds, prices=prices)
     threads = options.threads or (_LOCAL_THREADS if isinstance(lm, LocalLM) else 32)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
-    adapter = _ADAPTERS[name]() if name else dspy.settings.adapter
+    adapter = ADAPTERS[name]() if name else dspy.settings.adapter
     # The command prints its reports, which say all that these loggers would.
     quiet = logging_only(logging.ERROR, "shotsmith", "dspy.clients.lm")
     with contextlib.closing(lm), dspy.context(adapter=adapter), quiet, dry_runs(options.dry_run):
@@ -132,12 +126,6 @@ def proposing_model(own: ProposerOptions, options: ModelOptions, access: Access)
     named = ModelOptions(own.proposer, address, options.engine, timeout=options.timeout, price=own.proposer_price)
     assert access.budget
     return second_model(named, REPLY_TOKENS if is_local else None, access.budget, "--proposer-price")
-
-
-def adapter_name(class_name: str | None) -> str | None:
-    """The `--adapter` for an adapter's class, if it is one that the command knows."""
-    name = (class_name or "").removesuffix("Adapter").lower()
-    return name if name in _ADAPTERS else None
 
 
 def may_start(estimate: Estimate, options: ModelOptions, access: Access, folder: OutFolder | None = None) -> bool:

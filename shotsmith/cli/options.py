@@ -18,6 +18,7 @@ OUT = Path("shotsmith-out")
 
 File = Annotated[Path, typer.Argument(help="Labelled rows: CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")]
 Out = Annotated[Path, Option(help="The folder for the results.")]
+Exemplars = Annotated[Path, Option(help="An exemplars.json, or the folder that holds it.")]
 Seed = Annotated[int, Option(min=0, help="Decides the split and the search.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object; other text goes to standard error.")]
 CacheDir = Annotated[Path | None, Option(help="Where replies are kept.  [default: ~/.cache/shotsmith]")]

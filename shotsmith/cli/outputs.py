@@ -9,6 +9,7 @@ from typing import Any
 
 import dspy
 
+from shotsmith.cli.result import EXEMPLARS_FILE
 from shotsmith.cli.spec import TaskSpec
 from shotsmith.cli.terminal import Output
 from shotsmith.errors import InputError, StorageError, storing
@@ -20,10 +21,11 @@ from shotsmith.programs.plan import Votes
 from shotsmith.programs.structure import with_lm
 from shotsmith.storage import read_json, replacing, write_document
 
-EXEMPLARS_FILE, PROGRAM_FILE, REPORT_FILE = "exemplars.json", "program.json", "report.json"
+PROGRAM_FILE, REPORT_FILE = "program.json", "report.json"
 PAGE_FILES = ("report.html", "held-out-predictions.csv")
 COMPILED_FILES = (EXEMPLARS_FILE, PROGRAM_FILE, *PAGE_FILES, REPORT_FILE)
 UNCHECKED_FOLDER = "unchecked"
+STATIC_PART = "static part"
 
 
 @dataclass
@@ -96,10 +98,6 @@ def require_checks(spending: Spending) -> None:
     if not spending.checks and spending.stop_reason == "budget":
         notes = [note for note in spending.notes if note.startswith("Nothing was sent")]
         raise InputError(" ".join(["The cap is too small to check one row, so nothing was written. Raise it.", *notes]))
-
-
-def exemplars_path(path: Path) -> Path:
-    return path / EXEMPLARS_FILE if path.is_dir() else path
 
 
 def origin_with(origin: dict[str, Any], spec: TaskSpec, *, checked: bool) -> dict[str, Any]:

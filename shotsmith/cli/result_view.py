@@ -8,7 +8,8 @@ from typing import Any
 
 import dspy
 
-from shotsmith.cli.outputs import EXEMPLARS_FILE, PAGE_FILES
+from shotsmith.cli.outputs import PAGE_FILES
+from shotsmith.cli.result import EXEMPLARS_FILE
 from shotsmith.cli.task import FileTask
 from shotsmith.data.cells import safe_cell
 from shotsmith.optimizers.plan_words import in_words, static_demos

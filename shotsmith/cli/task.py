@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import dspy
 
@@ -78,17 +78,20 @@ def _from_columns(path: Path, options: TaskOptions, saved: TaskSpec) -> FileTask
     instructions = (
         options.instructions or saved.instructions or data.instructions or f"Given the {given}, give the {wanted}."
     )
-    kinds = {name: str if all(isinstance(row[name], str) for row in data.rows) else Any for name in data.rows[0]}
-    fields: dict[str, Any] = {name: (kinds[name], dspy.InputField()) for name in data.inputs}
-    for name in data.outputs:
-        fields[name] = (Literal[tuple(labels[name])] if name in labels else kinds[name], dspy.OutputField())
-    signature = dspy.make_signature(fields, instructions)
     reasons = options.chain_of_thought or saved.chain_of_thought
-    if reasons and "reasoning" in fields:
+    if reasons and "reasoning" in data.rows[0]:
         raise InputError("--chain-of-thought adds a field named reasoning, and so is a column. Rename the column.")
+    spec = TaskSpec(
+        inputs=data.inputs,
+        outputs=data.outputs,
+        label_sets=labels,
+        structured=[name for name in data.rows[0] if not all(isinstance(row[name], str) for row in data.rows)],
+        instructions=instructions,
+        chain_of_thought=reasons,
+    )
     shapes = "; ".join(f"one of {len(labels[name])} labels" if name in labels else "free text" for name in data.outputs)
     return FileTask(
-        dspy.ChainOfThought(signature, rationale_field_type=str) if reasons else dspy.Predict(signature),
+        spec.build(),
         _same_answer({name: name in labels for name in data.outputs}),
         [dspy.Example(row).with_inputs(*data.inputs) for row in data.rows],
         [
@@ -96,13 +99,7 @@ def _from_columns(path: Path, options: TaskOptions, saved: TaskSpec) -> FileTask
             f"Instructions: {instructions}",
             *data.notes,
         ],
-        TaskSpec(
-            inputs=data.inputs,
-            outputs=data.outputs,
-            label_sets=labels,
-            instructions=instructions,
-            chain_of_thought=reasons,
-        ),
+        spec,
     )
 
 
@@ -129,7 +126,7 @@ def _own_program(path: Path, options: TaskOptions) -> FileTask:
         if not optional and all(values[name] in (None, "") for name in outputs):
             blank.append(str(number))
             continue
-        row = dspy.Example({name: _typed(value, types.get(name), name, number) for name, value in values.items()})
+        row = dspy.Example({name: typed_value(value, types.get(name), name, number) for name, value in values.items()})
         rows.append(row.with_inputs(*inputs) if inputs else row)
         names.append(f"row {number}")
     description = [f"{len(rows):,} rows for {options.program}. Output: {', '.join(outputs)}.", *table.notes]
@@ -141,7 +138,7 @@ def _own_program(path: Path, options: TaskOptions) -> FileTask:
     return FileTask(program, metric, rows, description, spec)
 
 
-def _typed(value: Any, annotation: Any, name: str, number: int) -> Any:
+def typed_value(value: Any, annotation: Any, name: str, number: int) -> Any:
     """A cell's text as the type that the program declares. The optimizer matches a closed set's labels itself."""
     if not isinstance(value, str) or annotation in (None, str, dspy.Reasoning) or closed_set(annotation):
         return value

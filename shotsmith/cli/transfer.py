@@ -26,7 +26,8 @@ def command(
     """Move demos to the model named by --model, racing them there against fresh ones if rows are given."""
     from shotsmith.cli.held_out import HeldOutTest
     from shotsmith.cli.models import connected, may_start
-    from shotsmith.cli.outputs import COMPILED_FILES, OutFolder, exemplars_path
+    from shotsmith.cli.outputs import COMPILED_FILES, OutFolder
+    from shotsmith.cli.result import exemplars_path
     from shotsmith.cli.spec import TaskSpec
     from shotsmith.cli.splits import UsedRows, hold_out
     from shotsmith.cli.task import load_task
@@ -63,7 +64,7 @@ def command(
 
 def _copy(source: "ExemplarSet", options: ModelOptions, folder: "OutFolder") -> None:
     from shotsmith.cli.models import connected
-    from shotsmith.cli.outputs import EXEMPLARS_FILE
+    from shotsmith.cli.result import EXEMPLARS_FILE
     from shotsmith.optimizers.transfer import transfer
     from shotsmith.oracles.estimate import Estimate
 

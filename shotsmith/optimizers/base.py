@@ -32,7 +32,7 @@ from shotsmith.oracles.metric import Metric
 from shotsmith.oracles.refusals import check_metric_can_read, refuse_if_uncapped
 from shotsmith.oracles.requests.budget import Budget, Cost
 from shotsmith.oracles.tracking import Record, traced_only_with
-from shotsmith.programs.adapter_wrapper import current_adapter
+from shotsmith.programs.as_tested import adapter_of
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.plan import Plan
 from shotsmith.programs.retrieval import METHODS, Method
@@ -145,7 +145,7 @@ class Optimizer(Teleprompter):
         report.plans, report.progress = history.plans(plan), history.progress()
         exemplars = ExemplarSet(
             **dict(plan),
-            adapter=type(current_adapter()).__name__,
+            adapter=type(adapter_of(problem.student)).__name__,
             origin=self._origin(report, evaluator),
             runners_up=[other.demos for other in ranking if other.demos != plan.demos],
         )
@@ -290,7 +290,7 @@ class Optimizer(Teleprompter):
             "optimizer": type(self).__name__,
             "model": self._models(problem),
             **{name: lm.kwargs.get(name) for name in ("temperature", "max_tokens", "reasoning_effort")},
-            "adapter": type(current_adapter()).__name__,
+            "adapter": type(adapter_of(problem.student)).__name__,
             "metric": getattr(self.metric, "__name__", type(self.metric).__name__),
             "trainset_rows": len(problem.train),
             "valset_rows": len(problem.validation),

@@ -222,6 +222,8 @@ def _read(programs: Any, testset: Any, metric: Callable[..., Any], access: Acces
         raise InputError('Give compare its programs by name, as in {"before": program, "after": compiled}.')
     for program in programs.values():
         access.models_of(program)
+    if isinstance(testset, list) and testset and isinstance(testset[0], Row):
+        return testset
     first = next(iter(programs.values()))
     rows = read_rows(testset, "testset", first, notes)
     for program in list(programs.values())[1:]:

@@ -1,5 +1,6 @@
 """A layer between every predictor and its adapter, in which a call's model, settings or demos can be changed."""
 
+import copy
 from typing import Any, NamedTuple
 
 import dspy
@@ -42,3 +43,13 @@ def current_adapter() -> dspy.Adapter:
     while isinstance(adapter, AdapterWrapper):
         adapter = adapter.inner
     return adapter
+
+
+def with_adapter(adapter: dspy.Adapter, outer: Any = None) -> Any:
+    """What to configure so that `adapter` writes prompts, beneath the wrappers that are now in force."""
+    outer = outer or adapter_in_force()
+    if not isinstance(outer, AdapterWrapper):
+        return adapter
+    wrapper = copy.copy(outer)
+    wrapper.inner = with_adapter(adapter, outer.inner)
+    return wrapper

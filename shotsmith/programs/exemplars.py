@@ -8,7 +8,7 @@ import pydantic
 
 from shotsmith.errors import InputError
 from shotsmith.models.encoder import Embedder
-from shotsmith.programs.adapter_wrapper import current_adapter
+from shotsmith.programs.as_tested import adapter_of
 from shotsmith.programs.demos import Demo, restored
 from shotsmith.programs.headed_predict import STATE_KEY as HEAD_KEY
 from shotsmith.programs.plan import Plan
@@ -47,7 +47,7 @@ class ExemplarSet(Plan, frozen=True):
         """A copy of `program` that follows this plan. `embedder` and `cache_dir` serve a set that embeds its inputs."""
         program = self.voting(_module(program))
         fitted = self.fitted_to(program, embedder)
-        if self.adapter not in (None, adapter := type(current_adapter()).__name__):
+        if self.adapter not in (None, adapter := type(adapter_of(program)).__name__):
             warnings.warn(
                 f"These demos were chosen under {self.adapter}, and {adapter} is configured. They may help less. "
                 f"Call dspy.configure(adapter={self.adapter}()), or compile again.",

@@ -71,7 +71,7 @@ def _complete_examples(table: Table, inputs: list[str], outputs: list[str], note
     examples, no_answer, no_input = [], [], []
     columns = [*inputs, *outputs]
     for number, cells in zip(table.numbers, table.rows, strict=True):
-        row = {column: _field_value(cells[column], number, column) for column in columns}
+        row = {column: field_value(cells[column], number, column) for column in columns}
         if any(row[output] == "" for output in outputs):
             no_answer.append(number)
         elif all(row[column] == "" for column in inputs):
@@ -83,7 +83,7 @@ def _complete_examples(table: Table, inputs: list[str], outputs: list[str], note
     return examples
 
 
-def _field_value(value: Any, number: int, column: str) -> Any:
+def field_value(value: Any, number: int, column: str) -> Any:
     if isinstance(value, str):
         return as_text(value)
     try:
