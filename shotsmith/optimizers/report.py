@@ -126,6 +126,11 @@ def _detail(name: str, value: Any) -> str:
         return "\n".join(["What each part added, on the rows that chose it:", *(_part_line(*step) for step in steps)])
     if name == "instructions":
         return _instructions_line(**value)
+    if name == "votes":
+        found = (
+            "Votes: a majority of {samples} samples changed the score by {lead:+.3f} on {rows:,} rows, so the search "
+        )
+        return found.format(**value) + ("chose it." if value["kept"] else "kept to one sample.")
     if name not in _DETAILS:
         return f"{name.replace('_', ' ').capitalize()}: {_shown(value)}."
     return _DETAILS[name].format(**value) if isinstance(value, dict) else _DETAILS[name].format(value)

@@ -53,6 +53,7 @@ class Scorer:
         self._extremes = (0.0, 0.0)
         self._last_batch = (Cost(), 0)
         self._beside = Cost()
+        self._held_back = 0
 
     def __call__(self, checks: Sequence[tuple[Plan, Row]]) -> Scores:
         """Raises `BudgetExhaustedError` if the budget ends first. What was scored by then is kept."""
@@ -145,13 +146,14 @@ class Scorer:
 
     def _variant(self, plan: Plan) -> Variant:
         """Plans that differ only in their demos share one copy of the program."""
-        frame = plan.replace(demos={name: [] for name in plan.demos})
+        adds_votes = plan.votes != self._problem.blank.votes  # and so gives the predictors other names
+        frame = plan if adds_votes else plan.replace(demos={name: [] for name in plan.demos})
         if frame not in self._variants:
             program = frame.apply(self._problem.student, cache_dir=self._problem.cache_dir)
             for name, predictor in program.named_predictors():
                 predictor.config = self._settings.get(name, {}) | predictor.config
             self._variants[frame] = self._evaluator.admit(program)
-        return self._variants[frame].using(plan.demos)
+        return self._variants[frame].using({} if adds_votes else plan.demos)
 
     def _read(self, outcome: Outcome, row: Row) -> Result:
         labels, prediction = self._problem.labels, outcome.prediction
@@ -188,12 +190,22 @@ class Scorer:
 
     def planned_checks(self) -> int:
         """For the whole run, at what a check has cost so far. The progress bar takes the figure too."""
-        planned = self._evaluator.expected_checks = self.checks + int(self.checks_left()) + self._allowance.reserve
+        later = self._held_back + self._allowance.reserve
+        planned = self._evaluator.expected_checks = self.checks + int(self.checks_left()) + later
         return planned
 
     def checks_left(self) -> float:
         """What the search may still plan for. The confirmation's checks are not among them."""
-        return self._allowance.for_search(self.checks, self.affordable())
+        return max(0, self._allowance.for_search(self.checks, self.affordable()) - self._held_back)
+
+    @contextlib.contextmanager
+    def holding_back(self, checks: int) -> Iterator[None]:
+        """Inside, so many checks are left for what comes next."""
+        self._held_back += checks
+        try:
+            yield
+        finally:
+            self._held_back -= checks
 
     def affordable(self, least_calls: int = 1) -> float:
         """How many more checks the caps allow, counting cached checks as paid so that a rerun plans the same."""

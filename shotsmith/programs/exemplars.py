@@ -58,7 +58,8 @@ class ExemplarSet(Plan, frozen=True):
     def apply_unchecked(self, program: dspy.Module, cache_dir: PathLike | None) -> dspy.Module:
         """`apply`, for the very program that the set was made from."""
         applied = super().apply(program, cache_dir=cache_dir)
-        setattr(applied, _ATTRIBUTE, self)
+        own, voting = ([name for name, _ in each.named_predictors()] for each in (program, applied))
+        setattr(applied, _ATTRIBUTE, self._renamed(dict(zip(own, voting, strict=True))))
         return applied
 
     def fitted_to(self, program: dspy.Module, embedder: Embedder | None = None) -> Self:
@@ -68,21 +69,26 @@ class ExemplarSet(Plan, frozen=True):
         for name, demos in self.demos.items():
             _require_fit(names[name], demos, signatures)
 
-        def renamed(by_predictor: dict[str, Any]) -> dict[str, Any]:
-            return {names.get(name, name): value for name, value in by_predictor.items()}
-
         def typed(name: str, demos: list[Demo]) -> list[Demo]:
             return [restored(demo, signatures[name]) for demo in demos] if name in signatures else demos
 
-        parts = {part: renamed(getattr(self, part)) for part in _BY_PREDICTOR}
-        parts["demos"], *runners_up = (
-            {name: typed(name, demos) for name, demos in renamed(each).items()}
-            for each in (self.demos, *self.runners_up)
+        renamed = self._renamed(names)
+        demos, *runners_up = (
+            {name: typed(name, demos) for name, demos in each.items()} for each in (renamed.demos, *renamed.runners_up)
         )
-        for name, spec in parts["retrieval"].items():
-            parts["retrieval"][name] = spec.replace(pool=typed(name, spec.pool), embedder=embedder or spec.embedder)
-        parts["heads"] = {name: head.with_embedder(embedder) for name, head in parts["heads"].items()}
-        return self.replace(**parts, runners_up=runners_up)
+        retrieval = {
+            name: spec.replace(pool=typed(name, spec.pool), embedder=embedder or spec.embedder)
+            for name, spec in renamed.retrieval.items()
+        }
+        heads = {name: head.with_embedder(embedder) for name, head in renamed.heads.items()}
+        return renamed.replace(demos=demos, retrieval=retrieval, heads=heads, runners_up=runners_up)
+
+    def _renamed(self, names: dict[str, str]) -> Self:
+        def renamed(by_predictor: dict[str, Any]) -> dict[str, Any]:
+            return {names.get(name, name): value for name, value in by_predictor.items()}
+
+        parts = {part: renamed(getattr(self, part)) for part in _BY_PREDICTOR}
+        return self.replace(**parts, runners_up=list(map(renamed, self.runners_up)))
 
     def save(self, path: PathLike) -> None:
         write_document(path, _KIND, _VERSION, self.model_dump(mode="json"))

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import islice
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 import dspy
 import numpy as np
 
 from shotsmith.data.rows import Row
-from shotsmith.errors import InputError
-from shotsmith.optimizers.auto import proposer, rewriting
+from shotsmith.errors import InputError, require_whole
+from shotsmith.optimizers.auto import proposer, rewriting, votes
 from shotsmith.optimizers.auto.findings import Findings
 from shotsmith.optimizers.auto.headed_plans import HeadedPlans
 from shotsmith.optimizers.auto.heads import Reply
 from shotsmith.optimizers.auto.prompts import MANY, Candidate, candidates
 from shotsmith.optimizers.auto.search import Prompt, Standing, search
-from shotsmith.optimizers.confirmation import is_gain
+from shotsmith.optimizers.confirmation import REUSED_ROWS, is_gain
 from shotsmith.optimizers.exemplar_pool import ExemplarPool
 from shotsmith.optimizers.forecast import Workload
 from shotsmith.optimizers.problem import Problem
@@ -28,6 +28,8 @@ from shotsmith.optimizers.scorer import Scorer
 from shotsmith.optimizers.trials import Demos
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.programs.plan import Plan
+from shotsmith.programs.self_consistency import SelfConsistency
+from shotsmith.programs.structure import modules_of
 
 _WORTH_A_RACE = 60  # checks
 _CHOOSING = (200, 400)  # checks: a head still gains from each of the first, and little past the second
@@ -50,18 +52,22 @@ class Auto(Race):
         static: Keep to what plain DSPy loads: no retrieval and no head.
         proposer: The model that writes new instructions from the program's mistakes. By default the task's own does,
             where the budget is large enough. With False, the instructions are left alone.
+        votes: The most samples that one prediction may cost. Above 1, a majority of them is tried, and kept if ahead.
         use_probabilities: Whether to ask for label probabilities, and read them, where the model has them.
     """
 
     k: int | None = None
     static: bool = False
     proposer: dspy.BaseLM | Literal[False] | None = None
+    votes: int = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.static and self.retriever:
+        require_whole(1, votes=self.votes)
+        if self.static and (self.retriever or self.votes > 1):
+            beyond = "retrieve" if self.retriever else "vote"
             raise InputError(
-                "static=True keeps to what plain DSPy loads, which cannot retrieve. Leave one of them out."
+                f"static=True keeps to what plain DSPy loads, which cannot {beyond}. Leave one of them out."
             )
         if isinstance(self.proposer, dspy.BaseLM):
             if not find_spec("gepa"):
@@ -79,7 +85,25 @@ class Auto(Race):
         expected = min(racing.expected, _CHOOSING[1]) if problem.labels else racing.expected
         return racing._replace(expected=expected, most_demos=max(racing.most_demos, self.k or MANY * problem.k))
 
+    def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
+        problem = super()._read(student, trainset, valset, teacher)
+        if self.votes > 1 and any(isinstance(module, SelfConsistency) for module in modules_of(student)):
+            raise InputError("The program already votes. Leave out votes=, or give it without SelfConsistency.")
+        return problem
+
     def search(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
+        kept = self._checks_for_votes(problem)
+        with evaluate.holding_back(kept):
+            for ranking in self._search_prompts(problem, evaluate, rng):
+                yield ranking
+        if self.votes > 1 and not evaluate.exhausted:
+            checks = kept and min(kept, int(evaluate.checks_left()))
+            yield [votes.with_votes_if_ahead(ranking[0], self.votes, checks, problem, evaluate), *ranking[1:]]
+
+    def _checks_for_votes(self, problem: Problem) -> int:
+        return votes.checks_to_try(self.votes, problem.search_checks, len(problem.validation)) * (self.votes > 1)
+
+    def _search_prompts(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
         rows, pool = problem.train + problem.validation, ExemplarPool(problem, evaluate)
         if not self.static:
             problem.embed(rows[:1])  # first, so that a missing encoder costs no calls
@@ -163,6 +187,9 @@ class Auto(Race):
                 yield [had, *raced]
 
     def _estimate(self, problem: Problem, workload: Workload) -> Estimate:
+        if self._checks_for_votes(problem):  # in the confirmation, each of the winner's checks may be a vote
+            more = (self.votes - 1) * (len(problem.set_aside) or REUSED_ROWS)
+            workload = workload.plus(Workload(more // 2, more))
         if not (lm := self._proposer(problem)):
             return super()._estimate(problem, workload)
         spare = max(0, int(problem.search_checks) - workload.expected)
