@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import recorded
 from recorded import read_lines
 from scipy.special import expit
 
@@ -121,6 +122,7 @@ class Problem:
     labels: dict[str, np.ndarray]  # Race's arguments
     sets: Sequence[Demos] = ()  # the only ones that can be checked, if any are listed
     graded = False
+    rows: tuple[str, Sequence[int], Sequence[int]]  # of a replay: its task, and the pool's and items' training rows
 
     def logits(self, demos: Demos, held_out: bool) -> np.ndarray:
         raise NotImplementedError
@@ -154,9 +156,10 @@ class Simulation(Problem):
 
     def logits(self, demos: Demos, held_out: bool) -> np.ndarray:
         effects, rng = self.effects, np.random.default_rng([self.seed, 2, len(demos), *demos])
-        draws = np.sqrt(DEMOS_SHARE / len(demos)) * self.demo_draws[list(demos)].sum(axis=0)
+        size = max(1, len(demos))  # no table has the prompt with no demos, so it is taken for one of average worth
+        draws = np.sqrt(DEMOS_SHARE / size) * self.demo_draws[list(demos)].sum(axis=0)
         draws += np.sqrt(1 - DEMOS_SHARE) * rng.normal(size=len(draws))
-        gain = 1 + effects.size_gain * np.log(len(demos) / USUAL_SIZE) + effects.gain_sd * draws[0]
+        gain = 1 + effects.size_gain * np.log(size / USUAL_SIZE) + effects.gain_sd * draws[0]
         shift = _log_counts(self.pool_gold[list(demos)], len(self.mean)) @ effects.label_shifts
         shift += self.mean + draws[1:] @ effects.shift_root
         items = self.item_logits[: None if held_out else self.items]
@@ -179,9 +182,27 @@ class Replay(Problem):
         self.gold, self.items = np.array(plan["gold"])[order], len(order) * 2 // 3
         self.pool, self.k = len(ids), len(self.sets[0])
         self.labels = {"pool_labels": np.array(list(label_of.values())), "item_labels": self.gold[: self.items]}
+        self.rows = task, list(ids), np.array(plan["items"])[order[: self.items]]
 
     def logits(self, demos: Demos, held_out: bool) -> np.ndarray:
         return self.tables[demos][self.items :] if held_out else self.tables[demos][: self.items]
+
+
+class OutcomeReplay(Replay):
+    """A real model's right and wrong answers. Each seed shuffles the sets and training items, and tests on the rest."""
+
+    def __init__(self, task: str, seed: int) -> None:
+        table, rng = recorded.load(task), np.random.default_rng([seed, 1])
+        searched = rng.permutation(np.flatnonzero(table.split == "train"))
+        order = np.r_[searched, np.flatnonzero(table.split == "test")]
+        ids = {row: index for index, row in enumerate(dict.fromkeys(row for demos in table.demos for row in demos))}
+        self.tables = {
+            tuple(map(ids.get, table.demos[index])): np.eye(2)[1 - table.right[index, order]]  # right is label 0
+            for index in 1 + rng.permutation(len(table.demos) - 1)
+        }
+        self.sets, self.labels, self.rows = list(self.tables), {}, (task, list(ids), table.rows[searched])
+        self.gold, self.items = np.zeros(len(order), dtype=int), len(searched)
+        self.pool, self.k = len(ids), len(self.sets[0])
 
 
 class Checks:
@@ -203,6 +224,9 @@ def _simulated(effects: Callable[[], Effects], **fixed: Any) -> Callable[..., Pr
 
 TASKS: dict[str, Callable[..., Problem]] = {
     "replayed-trec": functools.partial(Replay, "trec"),
+    **{
+        f"replayed-{path.stem}": functools.partial(OutcomeReplay, path.stem) for path in recorded.FOLDER.glob("*.jsonl")
+    },
     "trec": _simulated(lambda: fit("trec")),
     "sst5": _simulated(lambda: fit("sst5")),
     "subj": _simulated(two_labels),
@@ -220,7 +244,7 @@ def _centred(values: np.ndarray, axis: int = 0) -> np.ndarray:
 
 
 def _log_counts(gold: Sequence[int] | np.ndarray, labels: int) -> np.ndarray:
-    return _centred(np.log(np.bincount(gold, minlength=labels) + 0.5))
+    return _centred(np.log(np.bincount(np.array(gold, dtype=int), minlength=labels) + 0.5))
 
 
 def _root(residuals: np.ndarray, fitted: float) -> np.ndarray:

@@ -57,7 +57,9 @@ SOURCES: dict[str, dict[str, str]] = {
         "problems_dev1k.json",
         "problems_test1k.json",
     ),
-    "finqa": _github("czyssrs/FinQA", "0f16e286", "dataset/", "train.json", "test.json"),
+    "finqa": _github(
+        "czyssrs/FinQA", "0f16e2867befa6840783e58be38c9efb9229d742", "dataset/", "train.json", "test.json"
+    ),
     "strategyqa": _github(
         "eladsegal/strategyqa", "1ba1e97452e189569357876f2854b01357ffbe37", "data/strategyqa/", "train.json", "dev.json"
     ),

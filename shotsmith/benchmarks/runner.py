@@ -12,7 +12,8 @@ from typing import Any, cast
 
 import dspy
 
-from shotsmith.benchmarks.methods import METHODS, PlannedMethod, Setup
+from shotsmith.benchmarks.method import Setup
+from shotsmith.benchmarks.methods import METHODS, PlannedMethod
 from shotsmith.benchmarks.page import write_page
 from shotsmith.benchmarks.peers import silenced
 from shotsmith.benchmarks.results import BenchmarkSettings, Results, SeedResult

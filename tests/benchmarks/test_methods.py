@@ -58,7 +58,7 @@ def test_a_method_is_tested_with_k_demos_and_its_calls_are_counted(run, task, me
     tested = [demos for demos, query in prompts if query >= 5000]
     assert len(tested) == len(result.scores) == TEST_ROWS
     assert all(demo < 5000 for demos, _ in prompts for demo in demos)
-    assert {len(demos) for demos in tested} == {len(result.demos)}
+    assert {len(demos) for demos in tested} == {K if method == "promptpg" else len(result.demos)}
     # A search may find that no demos do best.
     searches = METHODS[method].plans_calls or method == "feeder"
     expected = {0} if method in ("zero-shot", "plan-and-solve") else {0, K} if searches else {K}
@@ -66,7 +66,7 @@ def test_a_method_is_tested_with_k_demos_and_its_calls_are_counted(run, task, me
     assert max(len(demos) for demos, _ in prompts) <= K
     if method != "random-pool":
         assert result.calls == len(engine.prompts) - TEST_ROWS
-    if method in ("knn", "mmr", "random-pool"):
+    if method in ("knn", "mmr", "random-pool", "promptpg"):
         assert len(set(map(tuple, tested))) > 1
 
 
@@ -157,7 +157,7 @@ def test_names_are_read_with_their_aliases_and_calls():
     ]
 
 
-@pytest.mark.parametrize("names", [["lens"], ["random@5"], ["race@0"], ["race@many"], []])
+@pytest.mark.parametrize("names", [["lense"], ["random@5"], ["race@0"], ["race@many"], []])
 def test_a_bad_name_lists_the_good_ones(names):
     with pytest.raises(InputError, match="race"):
         parse_methods(names)

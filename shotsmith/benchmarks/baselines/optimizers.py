@@ -1,4 +1,4 @@
-"""The methods that the benchmark measures our optimizers against."""
+"""The baselines that choose their demos with no check, as optimizers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shotsmith.benchmarks.baselines.halving import halving
-from shotsmith.benchmarks.baselines.mutation import mutation
 from shotsmith.optimizers import subsets
 from shotsmith.optimizers.base import Optimizer
 from shotsmith.optimizers.exemplar_pool import ExemplarPool
@@ -68,28 +66,3 @@ class EmbeddingSubset(RandomSet):
         else:
             choose = {"facility-location": subsets.facility_location, "graph-cut": subsets.graph_cut}[self.rule]
             yield [choose(vectors, problem.k, **bounds)]
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class PlainSearch(RandomSet):
-    """Plain successive halving over random sets, or plain mutation of the best set, in `checks` checks."""
-
-    rule: Literal["halving", "mutation"]
-    checks: int = 600
-
-    validation_size = 1000
-
-    def workload(self, problem: Problem) -> Workload:
-        return Workload(self.checks, self.checks, problem.k, problem.k)
-
-    def _traces(self, k: int) -> int:
-        return self.checks // 12
-
-    def _choose(
-        self, pool: ExemplarPool, problem: Problem, evaluate: Scorer, rng: np.random.Generator
-    ) -> Iterator[list[Demos]]:
-        # These searches know nothing of lengths, so they get only demos of which any k fit.
-        pool.exemplars = [each for each in pool.exemplars if each.tokens * problem.k <= problem.max_length]
-        pool.require_room(pool.exemplars, problem.k)
-        search, checks = {"halving": halving, "mutation": mutation}[self.rule], max(1, self.checks - evaluate.checks)
-        yield from search(pool, pool=len(pool), items=len(problem.validation), k=problem.k, checks=checks, rng=rng)
