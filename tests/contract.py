@@ -10,7 +10,7 @@ from pathlib import Path
 
 import dspy
 import pytest
-from scripted import QUESTION, Colour, Engine, embed, exact, gold, in_format, items_in, learner, make_rows
+from scripted import QUESTION, Colour, Engine, chance, embed, exact, gold, in_format, items_in, learner, make_rows
 
 from shotsmith import Auto, Explora, Feeder, Race
 
@@ -25,6 +25,11 @@ every_optimizer = pytest.mark.parametrize("kind", list(SMALL), ids=lambda kind: 
 
 def build(kind, metric=exact, **settings):
     return kind(metric, **{"k": 3, "embedder": embed, "progress": False, "num_threads": 2, **SMALL[kind], **settings})
+
+
+def static(kind):
+    """For promises about a static set, which is one of several kinds of plan that Auto may return."""
+    return {"static": True} if kind is Auto else {}
 
 
 def compile_with(kind, lm, program=None, rows=None, *, valset=None, teacher=None, **settings):
@@ -58,6 +63,12 @@ def always_right(prompt):
 
 def always_wrong(prompt):
     return in_format(prompt, gold(items_in(prompt)[1] + 1))
+
+
+def erratic(prompt):
+    """Always wrong, in no way that a head could learn."""
+    demos, query = items_in(prompt)
+    return in_format(prompt, gold(query + 1 + (chance(query, demos) < 0.5)))
 
 
 def needs_a_demo(prompt):

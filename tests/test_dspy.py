@@ -25,11 +25,12 @@ def prepared(lm, prompt="Hi.", **options):
 
 
 def test_no_other_module_imports_dspys_internals():
+    public = ("dspy.lm15", "dspy.experimental")
     for path in Path(shotsmith.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom) and path.name != "_dspy.py":
                 names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
-                assert not [name for name in names if name.startswith("dspy.") and name != "dspy.lm15"], path
+                assert not [name for name in names if name.startswith("dspy.") and name not in public], path
 
 
 def test_no_other_module_names_dspys_private_methods_or_keys():

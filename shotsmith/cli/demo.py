@@ -14,4 +14,5 @@ def command(options: ModelOptions, seed: Seed = 0, out: Out = OUT) -> None:
     """Watch a small local model learn to route support tickets. It needs no key."""
     options.output.say("Routing a sample of made-up, model-labelled support tickets.")
     task = TaskOptions(instructions="Route each support ticket to a team.")
-    compile.run(SAMPLE, options, task, ProposerOptions(), checks=_CHECKS, seed=seed, out=out)
+    checks = min(_CHECKS, max(1, (options.max_calls or 2 * _CHECKS) // 2))  # the rest of a cap is for the test
+    compile.run(SAMPLE, options, task, ProposerOptions(), checks=checks, seed=seed, out=out)

@@ -75,6 +75,8 @@ def _copy(source: "ExemplarSet", options: ModelOptions, folder: "OutFolder") -> 
         output.estimate(Estimate())
         return
     output.say(f"Copied unverified: these demos were never tried on {options.model}.")
+    if copy.heads != source.heads:
+        output.say("The head was fitted on another model's replies, so it is left out. Rows would refit it.")
     output.say("A small model's best set can be below average on a large one. Give a file of rows to check it.")
     files = folder.write(lambda draft: copy.save(draft / EXEMPLARS_FILE), checked=False)
     output.result({"calls": 0, "usd": 0.0, "verified": False, "files": files})

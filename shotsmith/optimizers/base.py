@@ -175,7 +175,7 @@ class Optimizer(Teleprompter):
     def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
         """The problem, with its rows checked against the program and not yet split."""
         for program in (student, *([] if teacher is None else [teacher])):
-            self.access.models_of(program)
+            self.access.require_fitting_heads(program)
         student = clone(student)
         chosen = chosen_predictors(student, self.predictors)
         notes = unlisted_predictors(student) if self.predictors is None else []
@@ -203,8 +203,6 @@ class Optimizer(Teleprompter):
             seed=self.seed,
             notes=notes,
         )
-        for name, head in problem.current.heads.items():
-            head.require_model(self.access.models_of(chosen[name])[0].model)
         if self.retriever in uncertainty.METHODS and not problem.labels:
             raise InputError(
                 f"retriever={self.retriever!r} needs a closed set of labels, and these answers are free text. "

@@ -221,7 +221,7 @@ def _read(programs: Any, testset: Any, metric: Callable[..., Any], access: Acces
     if not isinstance(programs, Mapping) or not programs:
         raise InputError('Give compare its programs by name, as in {"before": program, "after": compiled}.')
     for program in programs.values():
-        access.models_of(program)
+        access.require_fitting_heads(program)
     if isinstance(testset, list) and testset and isinstance(testset[0], Row):
         return testset
     first = next(iter(programs.values()))

@@ -35,6 +35,7 @@ from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.oracles.trace import Observer, named_steps, own_copy
 from shotsmith.oracles.unanswerable import NoAnswers, outcome_of, unparsable
 from shotsmith.oracles.workers import Workers
+from shotsmith.programs.headed_predict import HeadedPredict
 from shotsmith.programs.sampling import Sampling
 from shotsmith.programs.structure import all_predictors, clone, run_program, sole_predictor
 from shotsmith.storage import PathLike
@@ -91,6 +92,12 @@ class Access:
         if not all(isinstance(model, dspy.BaseLM) for model in models):
             raise InputError("No model is configured. Pass lm=dspy.LM(...), or call dspy.configure(lm=dspy.LM(...)).")
         return models
+
+    def require_fitting_heads(self, program: dspy.Module) -> None:
+        """A head refuses another model when it is called, but by then other checks have been paid for."""
+        for predictor, model in zip(all_predictors(program), self.models_of(program), strict=True):
+            if isinstance(predictor, HeadedPredict):
+                predictor.head.require_model(model.model)
 
 
 class Evaluator:

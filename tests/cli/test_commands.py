@@ -64,7 +64,7 @@ def test_reaching_a_cap_is_an_ordinary_end(shotsmith, server, rows, cap):
 
     assert ran.status == 0
     assert ran.json["calls"] == server.count <= cap
-    assert ExemplarSet.load("here/exemplars.json").origin["optimizer"] == "Race"
+    assert ExemplarSet.load("here/exemplars.json").origin["optimizer"] == "Auto"
     assert cap < 25 or ran.json["test"]["rows"] > 0
 
 
@@ -256,10 +256,10 @@ def test_help_and_import_load_nothing_heavy():
 @pytest.mark.real_encoder
 def test_the_demo_runs_on_a_real_model(shotsmith):
     model = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
-    ran = shotsmith("demo", "--model", model, "--max-calls", 150, "--json")
+    ran = shotsmith("demo", "--model", model, "--max-calls", 60, "--json")
 
     assert "model-labelled" in ran.err
-    assert ran.json["calls"] <= 150
-    assert ran.json["test"]["rows"] == 20
+    assert ran.json["calls"] <= 60
+    assert ran.json["test"]["rows"] >= 7
     assert not ran.json["test"]["unanswerable"]
     assert ran.json["test"]["programs"]["compiled"]["score"] > 0

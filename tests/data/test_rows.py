@@ -86,16 +86,16 @@ def test_nested_labels_take_the_signatures_spelling():
     ("annotation", "labels"),
     [
         (str | None, ["null", "red"]),
-        (Tag | None, ["null", "red"]),
+        (Tag | None, ["blue", "null", "red"]),
         (Literal["red", None], ["null", "red"]),
-        (Tag, ["red"]),
+        (Tag, ["blue", "red"]),
     ],
 )
 def test_none_is_a_label_only_where_the_signature_allows_it(annotation, labels):
     rows = read(annotation, ["red", None, "red", float("nan")])
     found = Labels.of(dspy.Predict(signature(annotation)), rows)
-    assert (len(rows), list(found.spellings)) == (2 * len(labels), labels)
-    assert found.id_of({"answer": None}) == (0 if "null" in labels else -1)
+    assert (len(rows), list(found.spellings)) == (4 if "null" in labels else 2, labels)
+    assert found.id_of({"answer": None}) == (labels.index("null") if "null" in labels else -1)
     assert found.id_of({}) == -1
 
 

@@ -11,7 +11,7 @@ from tiny_model import write_tiny_model
 from shotsmith import LocalLM, PlainAdapter
 from shotsmith.errors import ModelError
 from shotsmith.models.finetune import train
-from shotsmith.models.network import Network
+from shotsmith.models.packed import PackedNetwork
 from shotsmith.models.packing import packs
 from shotsmith.models.tuning import TrainingPair, Tuning
 from shotsmith.tuning.bilevel import training_pairs
@@ -67,8 +67,8 @@ def test_the_loss_is_the_mean_over_answer_tokens(tiny, tmp_path):
 @pytest.mark.parametrize("adapter", [PlainAdapter(), None], ids=["plain", "default"])
 def test_the_model_is_taught_the_prompt_of_inference_and_to_stop(tiny, tmp_path, monkeypatch, adapter):
     program, row = dspy.Predict("question -> answer"), dspy.Example(question="item 1", answer="green")
-    prompts, step = [], Network.step
-    monkeypatch.setattr(Network, "step", lambda self, queries: prompts.append(queries[0].tokens) or step(self, queries))
+    prompts, step = [], PackedNetwork.step
+    monkeypatch.setattr(PackedNetwork, "step", lambda self, asked: prompts.append(asked[0].tokens) or step(self, asked))
     with dspy.context(adapter=adapter):
         pairs = training_pairs(program, [row], LocalLM(tiny))
         train(LocalLM(tiny), pairs, tmp_path, Tuning(False, 60, 1e-2), seed=0, progress=False)

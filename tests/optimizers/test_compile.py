@@ -24,7 +24,7 @@ from contract import (
 )
 from scripted import LABELS, Colour, chance, exact, items_in, learner, make_rows
 
-from shotsmith import Budget, ExemplarSet, Explora, Feeder, PlainAdapter, Race, SelfConsistency, ShotsmithError
+from shotsmith import Auto, Budget, ExemplarSet, Explora, Feeder, PlainAdapter, Race, SelfConsistency, ShotsmithError
 from shotsmith.models import encoder
 from shotsmith.programs.content import demo_tokens
 
@@ -98,7 +98,7 @@ def test_a_few_rows_are_enough_for_the_default_settings(kind, count):
     optimizer = kind(exact, embedder=build(kind).embedder, progress=False, num_threads=1)
     with dspy.context(lm=model(needs_a_demo), adapter=PlainAdapter()):
         compiled = optimizer.compile(dspy.Predict(Colour), trainset=make_rows(count))
-    assert len(set(chosen(compiled))) == optimizer.k
+    assert len(set(chosen(compiled))) == optimizer.k or (kind is Auto and chosen(compiled))
     assert compiled.report.improved is None
     assert "not enough rows to tell" in str(compiled.report)
     assert compiled.report is optimizer.report
@@ -232,7 +232,12 @@ def test_32_requests_are_in_flight_by_default(kind):
             together.wait(30)
         return learner(prompt)
 
-    own = {Race: {"checks": 200}, Explora: {"rounds": 0, "top": 2, "others": 0}, Feeder: {}}[kind]
+    own = {
+        Race: {"checks": 200},
+        Auto: {"checks": 200, "use_probabilities": False},  # one request goes ahead to ask for them
+        Explora: {"rounds": 0, "top": 2, "others": 0},
+        Feeder: {},
+    }[kind]
     optimizer = kind(exact, lm=model(waits_for_company), embedder=build(kind).embedder, progress=False, **own)
     with dspy.context(adapter=PlainAdapter()):
         assert optimizer.compile(dspy.Predict(Colour), make_rows(90)).report.failed == 0
@@ -282,7 +287,7 @@ def test_plain_dspy_loads_the_demos_without_importing_shotsmith(tmp_path):
     code = """
         import json, sys, dspy
         sys.modules["shotsmith"] = None
-        programs = [dspy.Predict("question -> answer") for _ in range(6)]
+        programs = [dspy.Predict("question -> answer") for _ in range(8)]
         for index, program in enumerate(programs):
             program.load(f"{index}.json")
         print(json.dumps([program.demos for program in programs]))
@@ -295,7 +300,7 @@ def test_the_report_prints_and_serialises(kind, capsys):
     lm = model(needs_a_demo)
     report = compile_with(kind, lm, progress=True, budget=Budget(prices={lm.model: (1, 1)})).report
     lines, rows = str(report).splitlines(), report.baseline_rows["no demos"]
-    assert lines[0] == f"{kind.__name__} on scripted/model: 3 demos."
+    assert lines[0] == f"{kind.__name__} on scripted/model" + ("." if kind is Auto else ": 3 demos.")
     assert "not a held-out score" in lines[1]
     assert lines[2] == f"  The winner scores 1.000 where no demos score 0.000, on {rows} rows."
     assert f"Cost: {len(lm.engine.prompts)} calls" in str(report)

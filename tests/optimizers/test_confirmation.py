@@ -3,7 +3,7 @@
 import dspy
 import numpy as np
 import pytest
-from contract import always_right, always_wrong, chosen, compile_with, every_optimizer, model, needs_a_demo
+from contract import always_right, chosen, compile_with, erratic, every_optimizer, model, needs_a_demo
 from scripted import Colour, Server, items_in, make_rows
 
 from shotsmith import Budget, PlainAdapter, Race
@@ -85,9 +85,11 @@ def test_the_rows_that_confirm_appear_nowhere_before(kind):
     lm = model(needs_a_demo)
     report = compile_with(kind, lm, **enough(kind)).report
     checks = list(map(items_in, lm.engine.prompts))
-    search, closing = checks[: -2 * report.confirmation_rows], checks[-2 * report.confirmation_rows :]
+    confirming = set([*dict.fromkeys(query for _, query in reversed(checks))][: report.confirmation_rows])
+    start = next(place for place, (_, query) in enumerate(checks) if query in confirming)
     assert (report.improved, report.confirmation_rows >= 15) == (True, True)
-    assert {query for _, query in closing}.isdisjoint(row for demos, query in search for row in (*demos, query))
+    assert {query for _, query in checks[start:]} == confirming
+    assert confirming.isdisjoint(row for demos, _ in checks for row in demos)
     assert "rows that did not choose it" in str(report)
 
 
@@ -95,7 +97,7 @@ def test_the_rows_that_confirm_appear_nowhere_before(kind):
 @pytest.mark.parametrize("retriever", [None, "similar"])
 def test_the_users_demos_stay_in_a_tie_and_go_when_beaten(kind, retriever):
     def dislikes_theirs(prompt):
-        return always_wrong(prompt) if 900 in items_in(prompt)[0] else always_right(prompt)
+        return erratic(prompt) if 900 in items_in(prompt)[0] else always_right(prompt)
 
     tied = compile_with(kind, model(always_right), with_demos(), retriever=retriever, **enough(kind))
     assert (chosen(tied), type(tied), tied.report.improved) == ([900, 901], dspy.Predict, False)
@@ -107,7 +109,7 @@ def test_the_users_demos_stay_in_a_tie_and_go_when_beaten(kind, retriever):
 @every_optimizer
 @pytest.mark.parametrize("program", [dspy.Predict(Colour), with_demos()], ids=["blank", "with-demos"])
 def test_demos_that_harm_are_not_returned(kind, program):
-    lm = model(lambda prompt: always_wrong(prompt) if items_in(prompt)[0] else always_right(prompt))
+    lm = model(lambda prompt: erratic(prompt) if items_in(prompt)[0] else always_right(prompt))
     assert chosen(compile_with(kind, lm, program, **enough(kind))) == []
 
 

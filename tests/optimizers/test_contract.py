@@ -29,6 +29,7 @@ from contract import (
     model,
     needs_a_demo,
     numbers,
+    static,
     with_summaries,
 )
 from scripted import Colour, Server, exact, in_format, items_in, learner, make_rows
@@ -91,11 +92,11 @@ def test_async_metrics_and_programs_select_as_their_sync_twins_do(kind):
 
 @every_optimizer
 def test_a_model_that_is_always_wrong_ends_with_nothing_helped(kind):
-    report = compile_with(kind, model(always_wrong)).report
+    report = compile_with(kind, model(always_wrong), **static(kind)).report
     assert report.improved is False
     assert "Nothing helped" in str(report)
 
-    untaught = compile_with(kind, model(always_wrong), dspy.ChainOfThought(Colour))
+    untaught = compile_with(kind, model(always_wrong), dspy.ChainOfThought(Colour), **static(kind))
     assert len(chosen(untaught)) == 3
     assert "3 of the 3 chosen rows have no correct run" in str(untaught.report)
 
@@ -104,7 +105,7 @@ def test_a_model_that_is_always_wrong_ends_with_nothing_helped(kind):
 def test_without_a_valset_the_split_is_seeded_and_disjoint(kind):
     def asked_with_no_demos(seed):
         lm = model(needs_a_demo, name=f"scripted/{len(runs)}")
-        runs.append(compile_with(kind, lm, rows=make_rows(9), seed=seed))
+        runs.append(compile_with(kind, lm, rows=make_rows(9), seed=seed, **static(kind)))
         checks = list(map(items_in, lm.engine.prompts))
         held_out = {query for demos, query in checks if not demos}
         assert held_out
@@ -186,9 +187,10 @@ def test_an_expired_key_is_explained_and_the_rerun_pays_only_for_the_rest(kind, 
     with Server(fault=expires) as server:
         with pytest.raises(ShotsmithError, match="key") as raised:
             compile_with(kind, server.lm(), **settings)
-        server.fault = None
+        server.fault, answered, before = None, server.bodies[:39], server.count
         compiled = compile_with(kind, server.lm(api_key="sk-test-renewed"), **settings)
-    assert compiled.report.calls == compiled.report.needed - 39
+    assert 0 < compiled.report.calls == server.count - before
+    assert not [body for body in server.bodies[before:] if body in answered]
     ExemplarSet.from_program(compiled).save(tmp_path / "set.json")
     assert "sk-test" not in str(raised.value)
     assert not any(b"sk-test" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
@@ -298,7 +300,7 @@ def test_many_labels_are_covered_as_far_as_k_allows(kind, k):
     signature = dspy.Signature({"question": dspy.InputField(), "answer": (Literal[labels], dspy.OutputField())})
     rows = [{"question": f"item {n}", "answer": labels[n % 41]} for n in range(130)]
     lm = model(lambda prompt: in_format(prompt, labels[items_in(prompt)[1] % 41]))
-    compiled = compile_with(kind, lm, dspy.Predict(signature), rows[:123], valset=rows[123:], k=k)
+    compiled = compile_with(kind, lm, dspy.Predict(signature), rows[:123], valset=rows[123:], k=k, **static(kind))
     covered = {demo.answer for demo in compiled.demos}
     assert len(covered) == k
     assert set(compiled.report.labels_left_out) == set(labels) - covered

@@ -249,7 +249,9 @@ def test_a_run_that_was_cut_resumes_to_the_unbroken_result(tmp_path):
     runs = [race(scripted_lm(engine), budget=Budget(calls=50)) for _ in range(3)]
     assert [run.report.cut_short for run in runs] == [True, True, False]
     assert chosen(runs[-1]) == chosen(whole)
-    assert len(engine.prompts) == whole.report.calls
+    assert len(engine.prompts) == len(set(engine.prompts))
+    # A run that was cut also confirms the leader that it had.
+    assert whole.report.calls <= len(engine.prompts) <= whole.report.calls + 2 * 50 / 3
 
 
 @pytest.mark.parametrize("cap", [{"calls": 150}, {"usd": 0.05}, {"tokens": 50_000}])

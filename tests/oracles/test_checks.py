@@ -290,7 +290,7 @@ def test_only_the_commands_dry_run_runs_the_users_program(shotsmith, tmp_path, m
     module.program = Then(lambda prediction: seen.append(prediction.answer) or prediction)
     with Server(lambda prompt: in_format(prompt, "written")) as server:
         model = ("--model", "openai/gpt-4o-mini", "--api-base", server.url, "--max-usd", 0.01, "--max-calls", 40)
-        words = ("compile", "rows.csv", "--program", "my_tools:program", "--k", 2, *model)
+        words = ("compile", "rows.csv", "--program", "my_tools:program", "--k", 2, "--static", *model)
         assert shotsmith(*words).status == 0
         assert set(seen) == {"written"}
         assert shotsmith(*words, "--dry-run").status == 0

@@ -18,6 +18,11 @@ FOLDER = Path(__file__).parents[2] / ".llama"
 EXECUTABLE = Path(os.environ.get("SHOTSMITH_LLAMA_SERVER", FOLDER / "env/bin/llama-server"))
 GGUF = Path(os.environ.get("SHOTSMITH_GGUF", FOLDER / "model.gguf"))
 
+PRAISE = """great superb lovely excellent amazing wonderful perfect fantastic brilliant delightful splendid terrific
+marvellous beautiful outstanding enjoyable charming pleasant awesome fabulous impressive magnificent nice fun"""
+BLAME = """awful terrible horrible dreadful poor nasty lousy useless boring disgusting pathetic miserable disappointing
+ugly painful rubbish atrocious dull broken worthless annoying unbearable rotten stupid"""
+
 pytestmark = pytest.mark.skipif(not (EXECUTABLE.is_file() and GGUF.is_file()), reason="no llama-server: run .ci/llama")
 
 
@@ -99,8 +104,11 @@ def test_labels_that_share_a_first_token_get_their_own_probabilities(server, eng
 
 @pytest.mark.filterwarnings("error:A reply lacked")
 def test_auto_fits_a_head_on_log_probabilities_and_deploys_it(server):
-    """The labels are swapped, which so small a model cannot learn from two demos and a head can."""
-    swapped = [review(row.review, {"good": "bad", "bad": "good"}[row.answer]) for row in reviews()]
+    """A head learns swapped labels where so small a model cannot. No opinion repeats, so its words cannot teach it."""
+    pairs = zip(PRAISE.split(), BLAME.split(), strict=True)
+    swapped = [
+        review(f"It was {word}.", label) for pair in pairs for word, label in zip(pair, ("bad", "good"), strict=True)
+    ]
     train, test = swapped[:40], swapped[40:]
     lm = dspy.LM("openai/smollm2", api_base=server.url, api_key="none", model_type="chat", cache=False, **ONE_LABEL)
     optimizer = Auto(exact, k=2, lm=lm, budget=Budget(calls=80), embedder=embed, num_threads=4, progress=False)

@@ -117,7 +117,7 @@ class Auto(Race):
         yield ranking
         if evaluate.exhausted:
             return
-        if headed and self.use_probabilities:
+        if headed and self.use_probabilities and evaluate.checks_left() > 1:  # finding out takes a call
             evaluate.ask_for_logprobs(headed.name, headed.lm, ranking[0], problem.validation[0], self.metric)
 
         own_instructions = problem.blank.instructions
