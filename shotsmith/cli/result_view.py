@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import dspy
+from rich.cells import cell_len, set_cell_size
 
 from shotsmith.cli.outputs import PAGE_FILES
 from shotsmith.cli.result import EXEMPLARS_FILE
 from shotsmith.cli.task import FileTask
 from shotsmith.data.cells import safe_cell
-from shotsmith.optimizers.plan_words import in_words, static_demos
+from shotsmith.optimizers.plan_words import in_words, rewritten, static_demos
 from shotsmith.optimizers.report import Report
 from shotsmith.oracles.compare import Comparison
 from shotsmith.oracles.evaluator import Access
@@ -27,7 +28,7 @@ from shotsmith.storage import write_text
 from shotsmith.text import one_line
 
 _MOST_DEMOS, _MOST_CONFUSIONS = 12, 5
-_INPUT_WIDTH, _LABEL_WIDTH = 80, 30
+_INPUT_WIDTH, _LABEL_WIDTH, _INSTRUCTIONS_WIDTH = 80, 30, 400
 
 
 def page_files(folder: Path | None) -> tuple[str, ...]:
@@ -51,6 +52,7 @@ class ResultView:
         self._test = test if test and test.rows else None
         self._name = [*self._test][-1] if self._test else ""
         self._plan, self._lm = Plan.of(program), access.models_of(program)[0]
+        self._original = Plan.of(task.program)
         self._signatures = {name: predictor.signature for name, predictor in program.named_predictors()}
         self._prompts = {name: self._prompt(program, name, each) for name, each in program.named_predictors()}
 
@@ -70,14 +72,16 @@ class ResultView:
         return f"{self.demos()}\n{self.confusions()}".rstrip()
 
     def demos(self) -> str:
-        lines = [f"\nThe plan: {in_words(self._plan)}."]
+        lines = [f"\nThe plan: {in_words(self._plan, self._original)}."]
+        for text in rewritten(self._plan, self._original).values():
+            lines.append(f"New instructions: {one_line(text, _INSTRUCTIONS_WIDTH)}")
         for name, demos in static_demos(self._plan).items():
             signature = self._signatures[name]
             lines += [f"For {name}:"] * (len(self._signatures) > 1)
             sides = [(text_of(d, signature.input_fields), text_of(d, answer_fields(signature))) for d in demos]
             shown = [(one_line(answer, _LABEL_WIDTH), one_line(text, _INPUT_WIDTH)) for text, answer in sides]
-            width = max(len(answer) for answer, _ in shown[:_MOST_DEMOS])
-            lines += [f"  {answer:<{width}}  {text}" for answer, text in shown[:_MOST_DEMOS]]
+            width = max(cell_len(answer) for answer, _ in shown[:_MOST_DEMOS])
+            lines += [f"  {set_cell_size(answer, width)}  {text}" for answer, text in shown[:_MOST_DEMOS]]
             lines += [f"  and {len(demos) - _MOST_DEMOS:,} more"] * (len(demos) > _MOST_DEMOS)
         return "\n".join(lines)
 
@@ -99,7 +103,8 @@ class ResultView:
             warnings=self._warnings,
             test=self._test,
             search=self._search,
-            plan=in_words(self._plan),
+            plan=in_words(self._plan, self._original),
+            rewritten=rewritten(self._plan, self._original),
             has_head=bool(self._plan.heads),
             retrieves=bool(self._plan.retrieval),
             signatures=self._signatures,

@@ -137,6 +137,7 @@ class Optimizer(Teleprompter):
             verdict = Verdict(problem, evaluate, ranking[0])
             if self.confirms:
                 verdict.confirm(allowance.for_confirmation(evaluate.checks, evaluate.affordable()))
+                history.note(ranking[0], evaluator.asked.calls)
         report = self._report(problem, evaluator)
         plan = verdict.conclude(report) if self.confirms else ranking[0]
         report.describe(

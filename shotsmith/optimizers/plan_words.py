@@ -19,8 +19,14 @@ def demos_in_words(plan: Plan) -> str:
     return static
 
 
-def in_words(plan: Plan) -> str:
-    words = demos_in_words(plan)
+def rewritten(plan: Plan, original: Plan) -> dict[str, str]:
+    """The instructions that are new, by predictor. Votes rename the predictors, so only the texts are compared."""
+    return {name: text for name, text in plan.instructions.items() if text not in original.instructions.values()}
+
+
+def in_words(plan: Plan, original: Plan) -> str:
+    """`original` is the plan of the user's own program."""
+    words = "rewritten instructions and " * bool(rewritten(plan, original)) + demos_in_words(plan)
     for head in list(plan.heads.values())[:1]:
         words = NO_MODEL if head.evidence == "input" else words + HEADS["stacked" if head.classifier else "calibrated"]
     return words + (f", by a majority of {plan.votes.n} samples" if plan.votes else "")

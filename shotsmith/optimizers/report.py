@@ -49,9 +49,9 @@ class Report(Spending):
     details: dict[str, Any] = field(default_factory=dict)
     """Figures particular to the optimizer."""
     plans: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """Every plan tried, the one returned first: its `plan` in words, `demos`, `score`, `rows` and `chosen`."""
+    """Every plan tried, the returned one first, with `plan`, `instructions`, `demos`, `score`, `rows`, `chosen`."""
     progress: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """After each round, the `calls` needed so far, and the leading plan's `score` and `rows`."""
+    """After each round, the `calls` needed so far, and the leading plan's `score`, `low`, `high` and `rows`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from an earlier release lacks the fields that came after it."""

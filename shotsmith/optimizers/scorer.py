@@ -93,10 +93,9 @@ class Scorer:
         """Every plan that has a score, in the order in which they were first tried."""
         return [plan for plan, results in self._results.items() if results]
 
-    def mean(self, plan: Plan) -> tuple[float | None, int]:
-        """A plan's mean score so far, and on how many rows."""
-        scores = [result.score for result in self._results.get(plan, {}).values()]
-        return round(float(self._filled(scores).mean()), 8) + 0.0 if scores else None, len(scores)
+    def all_scores(self, plan: Plan) -> np.ndarray:
+        """What a plan has scored so far, with no tie-break."""
+        return self._filled([result.score for result in self._results.get(plan, {}).values()]).round(8) + 0.0
 
     def plans_tried_on(self, rows: Sequence[Row]) -> int:
         return sum(any(row.key in results for row in rows) for results in self._results.values())

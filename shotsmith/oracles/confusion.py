@@ -70,7 +70,7 @@ class Confusion:
     def matrix(self, most: int) -> tuple[list[str], list[list[int]]]:
         """Up to `most` labels, from the commonest mistakes, and each one's answers. The last count is the rest."""
         wanted = [*(each for *pair, _ in self.mistakes() for each in pair), *self.rows]
-        labels = sorted([label for label in dict.fromkeys(wanted) if label in self.rows][:most], key=str.casefold)
+        labels = sorted([label for label in dict.fromkeys(wanted) if label != NO_ANSWER][:most], key=str.casefold)
         counts = [[self.counts[label, answer] for answer in labels] for label in labels]
         return labels, [[*line, self.rows[label] - sum(line)] for label, line in zip(labels, counts, strict=True)]
 

@@ -9,7 +9,7 @@ import pytest
 from browser import MARKUP, in_browser, needs_chromium, table
 from bs4 import BeautifulSoup
 from command import served_by, write_rows
-from scripted import Server, in_format, items_in
+from scripted import Server, gold, in_format, items_in
 
 QUICK = ("--optimizer", "race", "--k", 2, "--checks", 30)
 
@@ -137,3 +137,21 @@ def test_users_text_stays_text_in_a_browser_a_spreadsheet_and_a_terminal(shotsmi
     assert not any(cell.startswith(("=", "+", "@")) for row in rows for cell in row.values())
     assert {row["question"] for row in rows} < {f"'{question}" for question, _ in lines}
     assert "\x1b[2J" not in ran.out and "<b>bold -> (no answer)" in ran.out
+
+
+def test_rewritten_instructions_are_shown_as_part_of_the_plan(shotsmith):
+    rule = "Count in <b>threes</b>."
+
+    def needs_the_rule(prompt):
+        if "write a new instruction" in prompt:
+            return f"```\n{rule}\n```"
+        return in_format(prompt, gold(items_in(prompt)[1] + (rule not in prompt)))
+
+    with Server(needs_the_rule) as server:
+        options = ("--static", "--checks", 150, "--test-size", 4, "--adapter", "plain", "--proposer", "openai/gpt-4o")
+        ran = shotsmith("compile", write_rows(Path("rows.csv"), 100), *served_by(server), *options)
+    page = page_in("shotsmith-out/report.html")
+    plans = json.loads(Path("shotsmith-out/report.json").read_text())["search"]["plans"]
+    assert "The plan: rewritten instructions and" in ran.out and f"New instructions: {rule}" in ran.out
+    assert page.select_one(".instructions .text").text == rule and prompt_on(page) in prompts_sent(server)
+    assert plans[0]["instructions"] == {"self": rule} and {} in [entry["instructions"] for entry in plans]

@@ -18,6 +18,7 @@ from sklearn.metrics import precision_recall_fscore_support
 from shotsmith import Auto, Budget, Race, ShotsmithError, compare
 from shotsmith.data.rows import read_rows
 from shotsmith.oracles.answers import Answer
+from shotsmith.oracles.compare import Comparison, Score
 from shotsmith.oracles.confusion import Confusion
 
 
@@ -117,6 +118,7 @@ def test_the_report_lists_every_plan_that_the_model_saw_and_a_rerun_lists_the_sa
     assert report.plans[0]["score"] == pytest.approx(report.score)
     calls = [point["calls"] for point in report.progress]
     assert calls == sorted(set(calls)) and 0 < calls[-1] <= report.needed
+    assert all(point["low"] <= point["score"] <= point["high"] > point["low"] for point in report.progress)
     assert (again.report.plans, again.report.progress) == (report.plans, report.progress)
     assert len(table(in_notebook(report), ".plans")) == len(listed)
     assert copy.deepcopy(compiled).report is report
@@ -128,3 +130,17 @@ def test_autos_report_shows_its_heads_and_their_costs():
     assert report.details["chosen"].startswith(report.plans[0]["plan"]) and report.progress
     assert any("retrieved" in entry["plan"] for entry in report.plans)
     assert all(entry["plan"] in in_notebook(report).text for entry in report.details["plans"])
+
+
+def test_the_matrix_has_a_column_for_an_answer_that_no_row_expects():
+    assert confusion_of(["a", "a", "c"], ["b", "b", "c"]).matrix(2) == (["a", "b"], [[0, 2, 0], [0, 0, 0]])
+
+
+def test_a_page_does_not_grow_with_the_rows():
+    def size(count):
+        rows = read_rows(make_rows(count), "rows", dspy.Predict(Colour), [])
+        answers = [Answer({"answer": "red"}, "red", None)] * count
+        score = Score(1 / 3, 0.3, 0.4, None, [float(n % 3 == 0) for n in range(count)], answers, {"answer": False})
+        return len(Comparison(rows=count, programs={"p": score}, scored=rows)._repr_html_())
+
+    assert size(3000) < 1.02 * size(300)
