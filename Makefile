@@ -21,9 +21,11 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 .venv/installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable .
+	bash scripts/cpu_torch.sh $(BIN)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[local]'
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/uv
+	bash scripts/cpu_torch.sh $(BIN)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[bench,finetune,dev]'
 	touch $@ .venv/installed

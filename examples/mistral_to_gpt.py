@@ -43,7 +43,7 @@ def main() -> None:
 
     greedy = {"model_type": "chat", "temperature": 0.0, "max_tokens": task.max_tokens}
     key = os.environ.get("HOSTED_VLLM_API_KEY", "none")
-    source = dspy.LM(arguments.source, engine="litellm", api_base=arguments.source_api_base, api_key=key, **greedy)
+    source = dspy.LM(arguments.source, api_base=arguments.source_api_base, api_key=key, **greedy)
     target = dspy.LM(arguments.target, api_base=arguments.target_api_base, model_type="chat")
 
     with dspy.context(adapter=PlainAdapter()):  # the paper's prompt, which a 7B model follows

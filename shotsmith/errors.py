@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
+from importlib.util import find_spec
 from numbers import Integral
 
 
@@ -49,10 +49,11 @@ def storing(failure: str, remedy: str = "Free some space or choose another folde
 
 def require_extra(user: str, extra: str, *packages: str) -> None:
     for package in packages:
-        try:
-            import_module(package)
-        except ImportError:
-            raise InputError(f"{user} needs {package}. In the clone, run: pip install '.[{extra}]'") from None
+        if not find_spec(package):
+            raise InputError(
+                f"{user} needs {package}, which comes with shotsmith[{extra}]. "
+                f"In the clone, run: pip install '.[{extra}]'"
+            )
 
 
 def require_whole(least: int, **settings: object) -> None:

@@ -27,7 +27,7 @@ def servers(tmp_path, monkeypatch):
         yield source, target
 
 
-def test_a_set_mined_through_litellm_moves_to_a_gpt_model_under_a_dollar_cap(servers, monkeypatch, capsys):
+def test_a_set_mined_on_a_server_moves_to_a_gpt_model_under_a_dollar_cap(servers, monkeypatch, capsys):
     source, target = servers
     options = f"--data-dir data --source-api-base {source.url} --target-api-base {target.url} --out out"
     options += " --source-calls 60 --target-calls 24"

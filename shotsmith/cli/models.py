@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import dspy
@@ -15,7 +16,7 @@ from dspy.lm15 import LM15Error
 from shotsmith._dspy import resolve
 from shotsmith.cli.options import ModelOptions, ProposerOptions
 from shotsmith.cli.outputs import OutFolder
-from shotsmith.errors import InputError
+from shotsmith.errors import InputError, require_extra
 from shotsmith.models.local import PREFIX, LocalLM
 from shotsmith.optimizers.auto.proposer import REPLY_TOKENS
 from shotsmith.oracles.estimate import Estimate, dry_runs
@@ -45,7 +46,10 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
             raise InputError(f"{model} runs in this process, so --api-base has no use. Name the server's model.")
         if effort:
             raise InputError(f"{model} has no reasoning effort to set. Leave out --reasoning-effort.")
-        return LocalLM(model, chat_template=options.chat_template, **settings)
+        try:
+            return LocalLM(model, chat_template=options.chat_template, **settings)
+        except InputError as error:
+            raise InputError(f"{error}\nOr name an API's or a server's model with --model.") from None
     if options.chat_template:
         raise InputError(f"{model} is served in its server's own chat template. Leave out --chat-template.")
     if options.api_base:
@@ -69,6 +73,11 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
         lm = dspy.LM(model, **{"engine": options.engine, "cache": False, **settings})
         if lm.supports_reasoning and not options.max_tokens:  # its hidden reasoning needs the room
             return lm.copy(max_tokens=None, temperature=options.temperature)
+    except ImportError:
+        require_extra(
+            f"DSPy's own client cannot reach {model} as given. If that name is right, it", "litellm", "litellm"
+        )
+        raise
     except (ValueError, LMError) as error:
         raise InputError(f"Cannot use the model {model!r}: {without_secrets(str(error), settings)}") from None
     return lm
@@ -80,6 +89,8 @@ def _names_a_provider(model: str) -> bool:
         return False
     with contextlib.suppress(LM15Error, ValueError, LMError):
         return bool(resolve(dspy.LM(model)))
+    if not find_spec("litellm"):
+        return False
     import litellm
 
     return model.partition("/")[0] in litellm.provider_list

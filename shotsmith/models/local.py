@@ -13,7 +13,7 @@ import dspy
 from dspy.lm15 import Request, Response
 
 from shotsmith._dspy import LM_CLASS
-from shotsmith.errors import InputError, ModelError
+from shotsmith.errors import InputError, ModelError, require_extra
 from shotsmith.models.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -83,6 +83,7 @@ class LocalLM(dspy.LM):
             raise InputError(
                 f"The local model has no name. Give a Hugging Face id, such as {DEFAULT_MODEL}, or a folder."
             )
+        require_extra(f"The local model {source}", "local", "torch", "transformers")
         self._checkpoint = Checkpoint(source, device and str(device), dtype and str(dtype).removeprefix("torch."))
         kwargs.setdefault("model_type", "chat")
         # The name is set afterwards, or DSPy would take a folder called "o1" for OpenAI's model.
