@@ -3,10 +3,10 @@
 import dspy
 import numpy as np
 import pytest
-from contract import always_right, chosen, compile_with, erratic, every_optimizer, model, needs_a_demo
+from contract import always_right, chosen, compile_with, erratic, every_optimizer, model, needs_a_demo, static
 from scripted import Colour, Server, items_in, make_rows
 
-from shotsmith import Budget, PlainAdapter, Race
+from shotsmith import Auto, Budget, PlainAdapter, Race
 from shotsmith.optimizers.confirmation import confirm, is_gain, most_checks, rows_to_set_aside
 
 
@@ -102,7 +102,8 @@ def test_the_users_demos_stay_in_a_tie_and_go_when_beaten(kind, retriever):
     tied = compile_with(kind, model(always_right), with_demos(), retriever=retriever, **enough(kind))
     assert (chosen(tied), type(tied), tied.report.improved) == ([900, 901], dspy.Predict, False)
     lm = model(dislikes_theirs, name="scripted/other")
-    beaten = compile_with(kind, lm, with_demos(), retriever=retriever, **enough(kind))
+    only_demos = {} if retriever else static(kind)
+    beaten = compile_with(kind, lm, with_demos(), retriever=retriever, **enough(kind), **only_demos)
     assert (len(chosen(beaten)), beaten.report.improved) == (3, True)
 
 
@@ -110,7 +111,8 @@ def test_the_users_demos_stay_in_a_tie_and_go_when_beaten(kind, retriever):
 @pytest.mark.parametrize("program", [dspy.Predict(Colour), with_demos()], ids=["blank", "with-demos"])
 def test_demos_that_harm_are_not_returned(kind, program):
     lm = model(lambda prompt: erratic(prompt) if items_in(prompt)[0] else always_right(prompt))
-    assert chosen(compile_with(kind, lm, program, **enough(kind))) == []
+    more = {"checks": 200} if kind is Auto else {}  # no demos are the third prompt that it tries
+    assert chosen(compile_with(kind, lm, program, **enough(kind) | more)) == []
 
 
 @every_optimizer
