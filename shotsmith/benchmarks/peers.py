@@ -146,8 +146,12 @@ def ready_for_reanchor(program: dspy.Module, demos: list[dspy.Example], lm: Any)
             f"malformed reply ends it. Nothing holds {lm.model} to that format. Use a served model, or leave it out."
         )
     program = with_demos(program, {name: demos})
+    (predictor,) = program.predictors()
+    for output, field in predictor.signature.output_fields.items():
+        if field.json_schema_extra["desc"] == f"${{{output}}}":  # DSPy's placeholder, which ReAnchor refuses
+            predictor.signature = predictor.signature.with_updated_fields(output, desc=predictor.signature.instructions)
     if limit := lm.kwargs.get("max_tokens"):
-        program.predictors()[0].update_config(max_tokens=limit + _TOKENS_A_LABEL * (labels + 1))
+        predictor.update_config(max_tokens=limit + _TOKENS_A_LABEL * (labels + 1))
     return program
 
 
