@@ -19,6 +19,8 @@ OUT = Path("shotsmith-out")
 File = Annotated[Path, typer.Argument(help="Labelled rows: CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")]
 Out = Annotated[Path, Option(help="The folder for the results.")]
 Exemplars = Annotated[Path, Option(help="An exemplars.json, or the folder that holds it.")]
+Program = Annotated[str | None, Option(metavar="MODULE:NAME", help="Your own DSPy program.")]
+Encoding = Annotated[str | None, Option(help="The file's text encoding, if it is misread.")]
 Seed = Annotated[int, Option(min=0, help="Decides the split and the search.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object; other text goes to standard error.")]
 CacheDir = Annotated[Path | None, Option(help="Where replies are kept.  [default: ~/.cache/shotsmith]")]
@@ -83,9 +85,9 @@ class TaskOptions:
     inputs: Annotated[list[str] | None, Option("--input", help="An input column; repeat it for more.")] = None
     outputs: Annotated[list[str] | None, Option("--output", help="An output column; repeat it for more.")] = None
     instructions: Annotated[str | None, Option(help="The task's wording.")] = None
-    encoding: Annotated[str | None, Option(help="The file's text encoding, if it is misread.")] = None
+    encoding: Encoding = None
     chain_of_thought: Annotated[bool, Option("--chain-of-thought", help="Reason before answering.")] = False
-    program: Annotated[str | None, Option(metavar="MODULE:NAME", help="Your own DSPy program.")] = None
+    program: Program = None
     metric: Annotated[str | None, Option(metavar="MODULE:NAME", help="Your own metric, or exact.")] = None
 
 

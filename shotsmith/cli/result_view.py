@@ -1,7 +1,5 @@
 """A result as the user reads it: its demos and mistakes in the terminal, a page, and a file of predictions."""
 
-import csv
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from shotsmith.cli.outputs import PAGE_FILES
 from shotsmith.cli.result import EXEMPLARS_FILE
 from shotsmith.cli.task import FileTask
-from shotsmith.data.cells import safe_cell
+from shotsmith.data.writers import write_table
 from shotsmith.optimizers.plan_words import in_words, rewritten, static_demos
 from shotsmith.optimizers.report import Report
 from shotsmith.oracles.compare import Comparison
@@ -20,7 +18,7 @@ from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import dollars
 from shotsmith.pages import render
 from shotsmith.programs.chat_export import prompt_messages
-from shotsmith.programs.content import as_text, text_of
+from shotsmith.programs.content import text_of
 from shotsmith.programs.plan import Plan
 from shotsmith.programs.retrieval import demos_for
 from shotsmith.programs.structure import answer_fields, sole_predictor
@@ -119,11 +117,6 @@ class ResultView:
 
 
 def _write_predictions(test: Comparison, path: Path) -> None:
-    """The result's columns come before its baselines'. Excel needs the byte order mark to read UTF-8."""
-    records = test.predictions(*reversed([*test]))
-    first = next(records)
-    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        lines = itertools.chain([first.keys(), first.values()], (record.values() for record in records))
-        csv.writer(file).writerows(
-            ["" if cell is None else safe_cell(as_text(cell)) for cell in line] for line in lines
-        )
+    """The result's columns come before its baselines'."""
+    records = list(test.predictions(*reversed([*test])))
+    write_table(path, list(records[0]), [list(record.values()) for record in records])

@@ -126,8 +126,12 @@ def _class_name(names: list[str], number: int | None) -> str | None:
     return None if number is None or number < 0 else names[number]  # test splits hide their labels as -1
 
 
-def _parameters(program: dspy.Module, signature: Any) -> tuple[set[str], set[str]]:
+def inputs_of(program: dspy.Module) -> tuple[set[str], set[str]]:
     """The inputs that the program needs, and those that it takes."""
+    return _parameters(program, getattr(_core_predictor(program), "signature", None))
+
+
+def _parameters(program: dspy.Module, signature: Any) -> tuple[set[str], set[str]]:
     if signature:
         fields = signature.input_fields
         return {name for name, field in fields.items() if field.is_required()}, set(fields)

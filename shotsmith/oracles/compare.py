@@ -167,7 +167,7 @@ def run_comparison(
     comparison = Comparison()
     rows = _read(programs, testset, metric, access, comparison.notes)
     total = len(rows) * len(programs)
-    refuse_if_uncapped(access, programs.values(), total, lambda: _cost(programs, rows, metric, access))
+    refuse_if_uncapped(access, programs.values(), total, lambda: cost_on_rows(programs, rows, metric, access))
     scores: dict[str, dict[int, float]] = {name: {} for name in programs}
     answers: dict[tuple[str, int], Answer] = {}
     inputs: dict[str, dict[str, dict[str, Any]]] = {}
@@ -214,7 +214,7 @@ def estimate_comparison(
     programs: Mapping[str, dspy.Module], testset: Any, metric: Callable[..., Any], access: Access
 ) -> Estimate:
     """What `compare` would cost with an empty cache and no cap. It sends nothing."""
-    return _cost(programs, _read(programs, testset, metric, access, []), metric, access)
+    return cost_on_rows(programs, _read(programs, testset, metric, access, []), metric, access)
 
 
 def _read(programs: Any, testset: Any, metric: Callable[..., Any], access: Access, notes: list[str]) -> list[Row]:
@@ -232,7 +232,9 @@ def _read(programs: Any, testset: Any, metric: Callable[..., Any], access: Acces
     return rows
 
 
-def _cost(programs: Mapping[str, dspy.Module], rows: list[Row], metric: Callable[..., Any], access: Access) -> Estimate:
+def cost_on_rows(
+    programs: Mapping[str, dspy.Module], rows: list[Row], metric: Callable[..., Any], access: Access
+) -> Estimate:
     longest = max(rows, key=lambda row: demo_tokens(row.inputs))
     costs = (cost_of_a_check([(p, row) for row in rows[:5]], (p, longest), metric, access) for p in programs.values())
     return sum(costs, Estimate()).times(len(rows), len(rows))

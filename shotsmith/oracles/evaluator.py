@@ -13,7 +13,7 @@ import dspy
 
 from shotsmith import _dspy
 from shotsmith.data.rows import Row
-from shotsmith.errors import InputError, require_whole
+from shotsmith.errors import InputError, ShotsmithError, require_whole
 from shotsmith.oracles.checks import Check, Outcome, Variant
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
@@ -124,12 +124,17 @@ class Evaluator:
     @classmethod
     @contextlib.contextmanager
     def open(
-        cls, metric: Callable[..., Any], access: Access, title: str, expected_checks: int | None = None
+        cls,
+        metric: Callable[..., Any],
+        access: Access,
+        title: str,
+        expected_checks: int | None = None,
+        goes_on_after: Callable[[ShotsmithError], bool] | None = None,
     ) -> Iterator["Evaluator"]:
         """Inside, every request is metered. Running out of budget ends the block quietly and sets `exhausted`."""
         with contextlib.closing(ReplyCache(access.cache_dir)) as cache:
             self = cls(metric, access, cache)
-            self.expected_checks, route = expected_checks, Route(self.sender, self.cache)
+            self.expected_checks, route = expected_checks, Route(self.sender, self.cache, goes_on_after=goes_on_after)
             with (
                 contextlib.closing(self._workers),
                 metering(access.budget, self.budget, self.total, route=route, quiet=True) as meter,

@@ -60,11 +60,14 @@ class Spending:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
-    def closing_lines(self) -> list[str]:
-        lines = [
+    def cost_line(self) -> str:
+        return (
             f"Cost: {self.calls:,} calls, {self.cached:,} cache hits, {self.tokens:,} tokens, {dollars(self.usd)}, "
             f"{self.seconds:.0f} s."
-        ]
+        )
+
+    def closing_lines(self) -> list[str]:
+        lines = [self.cost_line()]
         if self.failed:
             lines.append(f"{self.failed:,} of the calls failed. None of those was scored.")
         if self.unanswerable:

@@ -10,7 +10,7 @@ import pydantic
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError, ModelError, ShotsmithError
 from shotsmith.oracles.checks import Check, Outcome
-from shotsmith.oracles.requests.provider_errors import REFUSED, TOO_LONG, RefusedError
+from shotsmith.oracles.requests.provider_errors import FAILED, REFUSED, TOO_LONG, FailedError, RefusedError
 from shotsmith.oracles.requests.redaction import without_secrets
 from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.requests.scope import RequestLog
@@ -20,10 +20,16 @@ UNPARSABLE = "unparsable"
 RAISED = "raised ValueError"
 _CUT_OFF = "cut off"
 
-_MODEL_FAILURES = {dspy.AdapterParseError: UNPARSABLE, dspy.ContextWindowExceededError: TOO_LONG, RefusedError: REFUSED}
+_MODEL_FAILURES = {
+    dspy.AdapterParseError: UNPARSABLE,
+    dspy.ContextWindowExceededError: TOO_LONG,
+    RefusedError: REFUSED,
+    FailedError: FAILED,
+}
 _CAUSES = {
     TOO_LONG: "The prompts are too long for the model. Raise its context length, or shorten the rows or max_tokens",
     REFUSED: "The provider refused the prompts. Check its content filter, or choose another model",
+    FAILED: "The requests failed. Check the model's name, address and settings",
     _CUT_OFF: "The model used up max_tokens before it began its answer. Raise max_tokens, or have it think less",
     UNPARSABLE: "The replies did not parse, with demos or without. A small model may need PlainAdapter",
     RAISED: "Mend the program, and run it again",

@@ -55,6 +55,11 @@ def attach_extras(prediction: dspy.Prediction, **extras: Any) -> None:
         prediction._extra_fields.append(name)
 
 
+def extras_of(prediction: dspy.Prediction) -> dict[str, Any]:
+    """What `attach_extras` added, under the names that it was given."""
+    return {name.replace("vote_", ""): prediction[name] for name in getattr(prediction, "_extra_fields", ())}
+
+
 def lookalike_labels(signatures: Iterable[type[dspy.Signature]]) -> frozenset[str]:
     """Labels of closed sets, such as "1.0" and "1", that would be one vote if they were read as free text."""
     lookalikes: set[str] = set()

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from shotsmith.data.closed_sets import is_closed_set
 from shotsmith.data.readers import limits
-from shotsmith.data.readers.names import field_name
+from shotsmith.data.readers.names import place_of
 from shotsmith.data.readers.table import Table
 from shotsmith.data.readers.values import as_text, folded
 from shotsmith.data.wording import listed, shown
@@ -129,11 +129,8 @@ def has_answer_column(table: Table) -> bool:
 
 
 def _find(columns: list[_Column], wanted: str) -> _Column:
-    # Exact forms come first, so that "ID" is told from "id", and "Price %" from "Price $".
-    for form in (str.strip, folded, lambda name: field_name(name).replace("_", "")):
-        for column, name in [*((c, c.header) for c in columns), *((c, c.name) for c in columns)]:
-            if form(name) == form(wanted):
-                return column
+    if (place := place_of(wanted, [c.header for c in columns], [c.name for c in columns])) is not None:
+        return columns[place]
     raise InputError(f"it has no column {shown(wanted)}. Choose from {_choices(columns)}.")
 
 

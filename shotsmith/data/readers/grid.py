@@ -10,7 +10,7 @@ from shotsmith.data.readers.table import NumberedRow, Table, build_table, is_nam
 from shotsmith.data.wording import rows_named, shown
 from shotsmith.errors import InputError
 
-_MAX_TITLE_ROWS = 20
+MAX_TITLE_ROWS = 20
 _SENTENCE_WORDS = 5
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -27,7 +27,7 @@ def table_from_grid(rows: Sequence[NumberedRow], notes: list[str]) -> Table:
     if repeats := [number for number, cells in rows[start + 1 :] if cells == header]:
         notes.append(f"Skipped repeats of the header: {rows_named(repeats)}.")
     limits.check_cells(len(body), len(header))
-    body = _squared(rows[start], body)
+    body = squared(rows[start], body)
     if (cell := _data_in_header(header, body)) is not None:
         raise InputError(
             f"it seems to have no header: row {header_number} has {shown(cell)}, which looks like data. "
@@ -38,7 +38,7 @@ def table_from_grid(rows: Sequence[NumberedRow], notes: list[str]) -> Table:
 
 
 def _header_position(rows: Sequence[NumberedRow]) -> int:
-    top = rows[: _MAX_TITLE_ROWS + 1]
+    top = rows[: MAX_TITLE_ROWS + 1]
     filled = [sum(map(bool, cells)) for _, cells in top]
     for i, (number, cells) in enumerate(top):
         if filled[i] < 2:
@@ -50,13 +50,13 @@ def _header_position(rows: Sequence[NumberedRow]) -> int:
     return 0
 
 
-def _squared(header_row: NumberedRow, body: Sequence[NumberedRow]) -> list[NumberedRow]:
+def squared(header_row: NumberedRow, body: Sequence[NumberedRow]) -> list[NumberedRow]:
     """The rows at the header's width. One of another width has a stray separator or line break, so it is refused."""
     header_number, header = header_row
     width = len(header)
     needed = max((i + 1 for i, name in enumerate(header) if name), default=0)
     usual = Counter(len(cells) for _, cells in body).most_common(1)
-    squared: list[NumberedRow] = []
+    even: list[NumberedRow] = []
     for number, cells in body:
         if len(cells) != width:
             # Some programs end every row but the header with a separator.
@@ -68,8 +68,8 @@ def _squared(header_row: NumberedRow, body: Sequence[NumberedRow]) -> list[Numbe
                     "and put double quotes around text that holds a separator or a line break."
                 )
             cells = [*cells, *[""] * width][:width]
-        squared.append((number, cells))
-    return squared
+        even.append((number, cells))
+    return even
 
 
 def _data_in_header(header: Sequence[str], body: Sequence[NumberedRow]) -> str | None:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from shotsmith.data.readers.values import folded
 from shotsmith.data.wording import shown
 from shotsmith.errors import InputError
 
@@ -44,3 +45,13 @@ def field_names(headers: Sequence[str]) -> list[str]:
             name += "_"
         names[name] = None
     return list(names)
+
+
+def place_of(wanted: str, headers: Sequence[str], names: Sequence[str]) -> int | None:
+    """Which column a user means, by its header or by its field's name."""
+    # Exact forms come first, so that "ID" is told from "id", and "Price %" from "Price $".
+    for form in (str.strip, folded, lambda name: field_name(name).replace("_", "")):
+        for place, name in [*enumerate(headers), *enumerate(names)]:
+            if form(name) == form(wanted):
+                return place
+    return None

@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from shotsmith.data.readers import limits
-from shotsmith.data.readers.table import Table, build_table
-from shotsmith.data.readers.values import as_text
+from shotsmith.data.readers.table import Cells
+from shotsmith.data.readers.values import plain_value
 from shotsmith.errors import InputError
 
 _BATCH_ROWS = 256
 
 
-def read_parquet(path: Path, notes: list[str]) -> Table:
+def read_parquet(path: Path, verbatim: bool) -> Cells:
     import pyarrow
     import pyarrow.parquet
 
@@ -29,20 +29,10 @@ def read_parquet(path: Path, notes: list[str]) -> Table:
                 # The stated size counts a repeated value once.
                 size += batch.nbytes
                 limits.check_bytes(size, unpacked=True)
-                rows += zip(*(map(_plain, column.to_pylist()) for column in batch.columns), strict=True)
+                columns = (column.to_pylist() for column in batch.columns)
+                rows += zip(*(each if verbatim else map(plain_value, each) for each in columns), strict=True)
     except RecursionError:
         raise limits.too_deep("a column") from None
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"it is damaged, or is not a Parquet file ({error}). Export it again.") from None
-    return build_table(headers, list(enumerate(rows, start=1)), notes)
-
-
-def _plain(value: Any) -> Any:
-    """Dates and decimals, which JSON lacks, become text."""
-    if value is None or isinstance(value, str | int | float | bytes):
-        return value
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return as_text(value)
+    return Cells(list(enumerate(rows, start=1)), headers)

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from shotsmith.data.readers import limits
-from shotsmith.data.readers.table import NumberedRow, Table, build_table
+from shotsmith.data.readers.table import Cells, NumberedRow
 from shotsmith.data.readers.values import folded
 from shotsmith.data.wording import listed, shown
 from shotsmith.errors import InputError
@@ -16,7 +16,7 @@ _NOT_SPACE = re.compile(r"\S")
 _SHAPE = 'Give one object for each example, such as {"question": "...", "answer": "..."}, in an array or one to a line.'
 
 
-def read_json(text: str, notes: list[str]) -> Table:
+def read_json(text: str, verbatim: bool) -> Cells:
     """The content decides between JSON and JSON Lines, because either is often saved under the other's name."""
     records = _documents(text)
     if not records:
@@ -31,7 +31,7 @@ def read_json(text: str, notes: list[str]) -> Table:
             if nests_deeper(record, limits.MAX_DEPTH):
                 raise limits.too_deep(f"row {number}")
             raise InputError(f"row {number} is {shown(json.dumps(record))}, not an object. {_SHAPE}")
-    return build_table(*_align([(number, record) for number, record in records if record]), notes)
+    return _align([(number, record) for number, record in records if record or verbatim])
 
 
 def _documents(text: str) -> list[tuple[int, Any]]:
@@ -79,7 +79,7 @@ def _array_in(document: Any) -> list[Any] | None:
     return document[arrays[0]] if arrays else None
 
 
-def _align(records: list[tuple[int, dict[str, Any]]]) -> tuple[list[str], list[NumberedRow]]:
+def _align(records: list[tuple[int, dict[str, Any]]]) -> Cells:
     """Headers and rows, from objects whose keys may be missing, in any order, or in another letter case."""
     layouts = Counter(tuple(record) for _, record in records)
     headers: list[str] = []
@@ -99,4 +99,4 @@ def _align(records: list[tuple[int, dict[str, Any]]]) -> tuple[list[str], list[N
     for number, record in records:
         values = dict(zip(places[tuple(record)], record.values(), strict=True))
         rows.append((number, tuple(map(values.get, range(len(headers))))))
-    return headers, rows
+    return Cells(rows, headers)

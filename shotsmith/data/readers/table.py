@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shotsmith.data.readers import limits
 from shotsmith.data.readers.names import field_names
@@ -18,6 +18,14 @@ NumberedRow = tuple[int, Sequence[Any]]
 # No header at all, or one that pandas makes up.
 _UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Cells(NamedTuple):
+    """What a format's reader finds. A grid has no `headers`: one of its rows holds them."""
+
+    rows: list[NumberedRow]
+    headers: list[str] | None = None
+    separator: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,7 @@ def is_named(header: str) -> bool:
 
 def build_table(headers: Sequence[str], body: Sequence[NumberedRow], notes: list[str]) -> Table:
     """Name the cells of `body`, whose rows are all as wide as `headers`."""
-    if not body:
-        raise InputError("it has no rows of data. Put one example on each row, under the column names.")
-    limits.check_rows(len(body))
+    _check_count(body)
     named = [i for i, header in enumerate(headers) if is_named(header)]
     for i, header in enumerate(headers):
         if not is_named(header):
@@ -49,9 +55,33 @@ def build_table(headers: Sequence[str], body: Sequence[NumberedRow], notes: list
             f"it has only one column, {shown(headers[named[0]] if named else '')}, and needs an input and an answer. "
             "Add the other column. In a text file, separate columns with commas, semicolons or tabs."
         )
-    kept = [_checked(headers[i], 1, "a header") for i in named]
-    columns = field_names(kept)
-    places = list(zip(columns, named, strict=True))
+    kept = [headers[i] for i in named]
+    return _table(kept, field_names(kept), named, body, notes)
+
+
+def verbatim_table(headers: Sequence[str], body: Sequence[NumberedRow], notes: list[str]) -> Table:
+    """`build_table`, with every column, named or not."""
+    _check_count(body)
+    return _table(headers, names_of(headers), range(len(headers)), body, notes)
+
+
+def names_of(headers: Sequence[str]) -> list[str]:
+    """The names that `build_table` gives, and for a column that it drops, one that no header can have."""
+    named = iter(field_names([header.strip() for header in headers if is_named(header.strip())]))
+    return [next(named) if is_named(header.strip()) else f"column {i + 1}" for i, header in enumerate(headers)]
+
+
+def _check_count(body: Sequence[NumberedRow]) -> None:
+    if not body:
+        raise InputError("it has no rows of data. Put one example on each row, under the column names.")
+    limits.check_rows(len(body))
+
+
+def _table(
+    headers: Sequence[str], columns: list[str], indexes: Sequence[int], body: Sequence[NumberedRow], notes: list[str]
+) -> Table:
+    kept = [_checked(header, 1, "a header") for header in headers]
+    places = list(zip(columns, indexes, strict=True))
     rows = [{column: _checked(cells[i], number, column) for column, i in places} for number, cells in body]
     return Table(columns, rows, [number for number, _ in body], kept, notes)
 

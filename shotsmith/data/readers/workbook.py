@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shotsmith.data.readers import limits
-from shotsmith.data.readers.grid import table_from_grid
-from shotsmith.data.readers.table import NumberedRow, Table
+from shotsmith.data.readers.table import Cells, NumberedRow
 from shotsmith.data.readers.values import as_text
 from shotsmith.data.wording import listed, rows_named, shown
 from shotsmith.errors import InputError
@@ -18,7 +17,7 @@ _ABOUT = re.compile(r"\W*(read ?_?me|notes?|about|info|instructions|cover|legend
 _SAMPLE_ROWS = 30
 
 
-def read_workbook(path: Path, notes: list[str]) -> Table:
+def read_workbook(path: Path, notes: list[str], verbatim: bool) -> Cells:
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     try:
@@ -44,7 +43,7 @@ def read_workbook(path: Path, notes: list[str]) -> Table:
         )
     if len(sheets) > 1:
         notes.append(f"Read only the sheet {shown(tables[0].name)}.")
-    return table_from_grid(_rows(tables[0], notes) if tables else [], notes)
+    return Cells(_rows(tables[0], notes, verbatim) if tables else [])
 
 
 def _is_table(sheet: Any) -> bool:
@@ -64,7 +63,7 @@ def _check_size(path: Path) -> None:
                 limits.check_cells(max(map(int, last_rows.values()), default=0), columns)
 
 
-def _rows(sheet: Any, notes: list[str]) -> list[NumberedRow]:
+def _rows(sheet: Any, notes: list[str], verbatim: bool) -> list[NumberedRow]:
     from python_calamine import CellError
 
     grid = sheet.to_python(skip_empty_area=False, preserve_errors=True)
@@ -78,13 +77,15 @@ def _rows(sheet: Any, notes: list[str]) -> list[NumberedRow]:
         if CellError in map(type, cells):
             broken.append(number)
             cells = [None if isinstance(cell, CellError) else cell for cell in cells]
-        if any(texts := tuple(map(_cell_text, cells))):
+        if verbatim:
+            rows.append((number, tuple(map(_as_shown, cells))))
+        elif any(texts := tuple(as_text(_as_shown(cell)) for cell in cells)):
             rows.append((number, texts))
     if broken:
         notes.append(f"Read formula errors, such as #N/A, as empty cells: {rows_named(broken)}.")
     return rows
 
 
-def _cell_text(cell: Any) -> str:
+def _as_shown(cell: Any) -> Any:
     # Excel shows 15 digits, so 0.1 + 0.2 is 0.3 to its user.
-    return as_text(float(f"{cell:.15g}") if isinstance(cell, float) and not cell.is_integer() else cell)
+    return float(f"{cell:.15g}") if isinstance(cell, float) and not cell.is_integer() else cell

@@ -29,6 +29,8 @@ class Route:
     """None leaves caching to DSPy, as each LM asks for it, and leaves errors about one request to the caller."""
     dry_run: Callable[[dspy.BaseLM, _dspy.PreparedCall], str] | None = None
     """Makes up the text of each reply. Then nothing is sent."""
+    goes_on_after: Callable[[ShotsmithError], bool] | None = None
+    """Whether the run goes on without a request that failed for good. A run that scores never does."""
 
 
 class Meter:
@@ -105,12 +107,14 @@ class Meter:
         try:
             return sender.send(outgoing)
         except Exception as error:
-            lasting = isinstance(error, ShotsmithError) or provider_errors.is_about_the_account(error)
-            if self.route.cache is None and not lasting:
+            is_about_the_account = provider_errors.is_about_the_account(error)
+            if self.route.cache is None and not (isinstance(error, ShotsmithError) or is_about_the_account):
                 raise
             if reason := provider_errors.reason_in_error(error):
                 return Reply(None, reason, Cost(calls=1))
             explained = sender.explain(error, outgoing)
+            if self.route.goes_on_after and not is_about_the_account and self.route.goes_on_after(explained):
+                return Reply(None, provider_errors.FAILED, Cost(calls=1))
         raise explained  # outside the handler, so that no traceback carries the server's words
 
     def stop(self, error: ShotsmithError | None = None) -> None:

@@ -14,6 +14,7 @@ from shotsmith.oracles.requests.redaction import without_secrets
 from shotsmith.oracles.requests.truncation import had_no_room_to_think, overflowed_context
 
 TOO_LONG = "too long"
+FAILED = "failed"
 REFUSED = "refused"
 
 _TOO_LONG_CODE = re.compile(r"context_(length|window|size)|string_above_max_length|request_too_large")
@@ -49,6 +50,10 @@ _BROKEN_ENDING = re.compile(
 
 class RefusedError(dspy.LMInvalidRequestError):
     """The provider will not answer this prompt."""
+
+
+class FailedError(dspy.LMError):
+    """This request failed for good, in a run that goes on without it."""
 
 
 def reason_in_error(error: Exception) -> str | None:
@@ -108,6 +113,8 @@ def require_room_to_think(response: Response, lm: dspy.BaseLM, request: Request)
 def error_for(reason: str, model: str) -> Exception:
     if reason == TOO_LONG:
         return dspy.ContextWindowExceededError(model=model)
+    if reason == FAILED:
+        return FailedError("The request failed.", model=model)
     return RefusedError("The provider refused the prompt.", model=model)
 
 
