@@ -19,7 +19,9 @@ def write_tiny_model(folder, architecture="llama"):
     core.train_from_iterator([WORDS], trainer)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=TEMPLATE)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 1024}
-    if architecture == "llama":
+    if architecture == "gemma2":
+        sizes |= {"num_key_value_heads": 2, "head_dim": 16}
+    if architecture != "gpt2":
         sizes["intermediate_size"] = 64
     config = transformers.AutoConfig.for_model(
         architecture, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, **sizes
