@@ -7,8 +7,9 @@ from figures import in_percent
 
 from shotsmith.benchmarks.plot import plot_svg
 from shotsmith.benchmarks.results import Results, Summary
-from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE
+from shotsmith.benchmarks.runner import RESULTS_FILE
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
+from shotsmith.pages import PAGE_FILE
 
 DOCS = Path(__file__).parents[1] / "docs"
 TASKS = {"TREC": "trec", "SST-5": "sst5", "SUBJ": "subj"}

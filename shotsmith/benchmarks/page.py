@@ -1,12 +1,17 @@
 """One self-contained HTML page for a benchmark's results."""
 
 import itertools
+from pathlib import Path
 
 from shotsmith.benchmarks.plot import can_plot, plot_svg
 from shotsmith.benchmarks.results import SLICES, Results
 from shotsmith.oracles.progress import dollars
-from shotsmith.pages import render
+from shotsmith.pages import PAGE_FILE, page_prefix, render
 from shotsmith.storage import PathLike, write_text
+
+
+def page_file(folder: Path) -> str:
+    return page_prefix(folder, "bench") + PAGE_FILE
 
 
 def write_page(results: Results, path: PathLike) -> None:

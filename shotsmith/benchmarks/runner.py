@@ -14,7 +14,7 @@ import dspy
 
 from shotsmith.benchmarks.method import Setup
 from shotsmith.benchmarks.methods import METHODS, PlannedMethod
-from shotsmith.benchmarks.page import write_page
+from shotsmith.benchmarks.page import page_file, write_page
 from shotsmith.benchmarks.peers import silenced
 from shotsmith.benchmarks.results import BenchmarkSettings, Results, SeedResult
 from shotsmith.benchmarks.splits import Splits
@@ -35,7 +35,7 @@ from shotsmith.programs.retrieval import Method as RetrievalMethod
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.storage import recover, replacing
 
-RESULTS_FILE, PAGE_FILE = "results.json", "report.html"
+RESULTS_FILE = "results.json"
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Benchmark:
             results.complete = not results.missing
             with replacing(self.out) as draft:
                 results.save(draft / RESULTS_FILE)
-                write_page(results, draft / PAGE_FILE)
+                write_page(results, draft / page_file(self.out))
 
         save()  # first, so that a folder that cannot be written costs nothing
         try:

@@ -43,8 +43,9 @@ def command(
 ) -> None:
     """Run methods side by side on a public task, under one cap. The same command resumes a run that was cut short."""
     from shotsmith.benchmarks.methods import parse_methods
+    from shotsmith.benchmarks.page import page_file
     from shotsmith.benchmarks.results import BenchmarkSettings, SeedResult
-    from shotsmith.benchmarks.runner import PAGE_FILE, RESULTS_FILE, Benchmark, earlier_results
+    from shotsmith.benchmarks.runner import RESULTS_FILE, Benchmark, earlier_results
     from shotsmith.benchmarks.sizes import DEMOS, plan_sizes
     from shotsmith.benchmarks.tasks import get_task
     from shotsmith.cli.models import connected, second_model
@@ -61,7 +62,7 @@ def command(
         raise InputError(f"--retriever is {retriever!r}. Choose one of {', '.join(METHODS)}.")
     if (select_api_base or select_price) and not select_model:
         raise InputError("--select-api-base and --select-price describe --select-model. Name that model too.")
-    OutFolder(out, (RESULTS_FILE, PAGE_FILE), output).protect(manual_demos)
+    OutFolder(out, (RESULTS_FILE, page_file(out)), output).protect(manual_demos)
     manual = read_table(manual_demos).rows if manual_demos else []
     splits = chosen.load(data_dir)
     if earlier := earlier_results(out):  # its rows stay, whatever today's cap
@@ -130,5 +131,5 @@ def command(
         raise InputError("The cap is too small to send one request, so no run was added. Raise it.")
 
     output.say(results.table())
-    output.say(f"Wrote {out / RESULTS_FILE} and {out / PAGE_FILE}.")
+    output.say(f"Wrote {out / RESULTS_FILE} and {out / page_file(out)}.")
     output.result(results.to_dict())

@@ -49,13 +49,13 @@ def run(
     """Find the best plan for a file of labelled rows, and test it on rows held out."""
     from shotsmith.cli.held_out import HeldOutTest
     from shotsmith.cli.models import connected, may_start, proposing_model
-    from shotsmith.cli.outputs import COMPILED_FILES, STATIC_PART, OutFolder
+    from shotsmith.cli.outputs import STATIC_PART, OutFolder, compiled_files
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
     from shotsmith.programs.plan import Plan
 
     output = options.output
-    folder = OutFolder(out, COMPILED_FILES, output)
+    folder = OutFolder(out, compiled_files(out), output)
     folder.protect(file)
     task = load_task(file, task_options)
     split = hold_out(task, test_size, seed)

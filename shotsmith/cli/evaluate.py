@@ -35,9 +35,9 @@ def command(
 ) -> None:
     """Score a result on a file of labelled rows, beside no demos or another result, on rows that made neither."""
     from shotsmith.cli.models import connected
-    from shotsmith.cli.outputs import STATIC_PART, OutFolder
+    from shotsmith.cli.outputs import STATIC_PART, OutFolder, page_files
     from shotsmith.cli.result import SavedResult
-    from shotsmith.cli.result_view import ResultView, page_files
+    from shotsmith.cli.result_view import ResultView
     from shotsmith.cli.task import load_task
     from shotsmith.optimizers.problem import NO_DEMOS
     from shotsmith.oracles.compare import estimate_comparison, run_comparison
@@ -47,7 +47,8 @@ def command(
 
     output, result = options.output, SavedResult.read(exemplars)
     other = SavedResult.read(against) if against else None
-    if folder := out and OutFolder(out, (SCORES_FILE, *page_files(out)), output):
+    pages = page_files(out, "eval") if out else ()
+    if folder := out and OutFolder(out, (SCORES_FILE, *pages), output):
         folder.protect(file, result.path, other.path if other else None)
     result.complete(options, model_given=was_given(context, "model"))
     task = load_task(file, task_options, result.spec)
@@ -85,7 +86,7 @@ def command(
 
     def save(draft: Path) -> None:
         write_document(draft / SCORES_FILE, "scores", 1, scores)
-        view.write(draft, page_files(out))
+        view.write(draft, pages)
 
     if folder:
         folder.write(save, checked=not comparison.cut_short)

@@ -8,7 +8,7 @@ from typing import Any
 import dspy
 
 from shotsmith.benchmarks.baselines.optimizers import RandomSet
-from shotsmith.cli.outputs import OutFolder, require_checks, save_program
+from shotsmith.cli.outputs import OutFolder, page_files, require_checks, save_program
 from shotsmith.cli.result_view import ResultView
 from shotsmith.cli.splits import HoldOut
 from shotsmith.cli.task import FileTask
@@ -80,7 +80,7 @@ class HeldOutTest:
 
             def save(draft: Path) -> None:
                 save_program(result, self._votes, self._spec, draft, checked=checked)
-                view.write(draft)
+                view.write(draft, page_files(folder.path))
 
             folder.output.say(view)
             folder.finish(save, self._access.budget_in_force(), checked=checked, search=search, test=comparison)

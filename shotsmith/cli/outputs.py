@@ -16,14 +16,14 @@ from shotsmith.errors import InputError, StorageError, storing
 from shotsmith.oracles.progress import dollars
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.spending import Spending
+from shotsmith.pages import PAGE_FILE, page_prefix
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.plan import Votes
 from shotsmith.programs.structure import with_lm
 from shotsmith.storage import read_json, replacing, write_document
 
 PROGRAM_FILE, REPORT_FILE = "program.json", "report.json"
-PAGE_FILES = ("report.html", "held-out-predictions.csv")
-COMPILED_FILES = (EXEMPLARS_FILE, PROGRAM_FILE, *PAGE_FILES, REPORT_FILE)
+PREDICTIONS_FILE = "held-out-predictions.csv"
 UNCHECKED_FOLDER = "unchecked"
 STATIC_PART = "static part"
 
@@ -91,6 +91,14 @@ class OutFolder:
             origin = document.get("origin", {})
             return bool(origin.get("checked", not (document.get("cut_short") or "copied_unverified_to" in origin)))
         return result.exists()
+
+
+def page_files(folder: Path, kind: str = "result") -> tuple[str, ...]:
+    return tuple(page_prefix(folder, kind) + name for name in (PAGE_FILE, PREDICTIONS_FILE))
+
+
+def compiled_files(folder: Path) -> tuple[str, ...]:
+    return (EXEMPLARS_FILE, PROGRAM_FILE, *page_files(folder), REPORT_FILE)
 
 
 def require_checks(spending: Spending) -> None:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from shotsmith.cli.outputs import COMPILED_FILES
+from shotsmith.cli.outputs import compiled_files
 from shotsmith.data.readers import field_name
 from shotsmith.data.readers.unlabelled import Unlabelled
 from shotsmith.data.writers import SUFFIXES, require_fit, write_table
@@ -22,7 +22,7 @@ class PredictionsFile:
         # Whatever reads the source should read this, so it keeps the separator, and UTF-8 that had no mark gets none.
         self._separator = data.separator if data.separator in (";", "|") else ","
         self._bom = not (source.suffix.lower() in (".csv", ".tsv") and _is_unmarked_utf8(source))
-        for read in (source, *(protected / name for name in COMPILED_FILES)):
+        for read in (source, *(protected / name for name in compiled_files(protected))):
             if self.path.exists() and read.exists() and self.path.samefile(read):
                 raise InputError(f"--out would replace {read}, which must be kept. Choose another.")
         require_fit(self.path, self._headers, self._rows)

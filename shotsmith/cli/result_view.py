@@ -7,8 +7,6 @@ from typing import Any
 import dspy
 from rich.cells import cell_len, set_cell_size
 
-from shotsmith.cli.outputs import PAGE_FILES
-from shotsmith.cli.result import EXEMPLARS_FILE
 from shotsmith.cli.task import FileTask
 from shotsmith.data.writers import write_table
 from shotsmith.optimizers.plan_words import in_words, rewritten, static_demos
@@ -27,11 +25,6 @@ from shotsmith.text import one_line
 
 _MOST_DEMOS, _MOST_CONFUSIONS = 12, 5
 _INPUT_WIDTH, _LABEL_WIDTH, _INSTRUCTIONS_WIDTH = 80, 30, 400
-
-
-def page_files(folder: Path | None) -> tuple[str, ...]:
-    """The names that `eval` writes. Beside a compiled result, the usual ones are that result's."""
-    return tuple(f"eval-{name}" for name in PAGE_FILES) if folder and (folder / EXEMPLARS_FILE).exists() else PAGE_FILES
 
 
 class ResultView:
@@ -92,7 +85,7 @@ class ResultView:
                 lines.append(f"  {count:>4,}  {' -> '.join(one_line(label, _LABEL_WIDTH) for label in pair)}")
         return "\n".join(lines)
 
-    def write(self, folder: Path, names: Sequence[str] = PAGE_FILES) -> None:
+    def write(self, folder: Path, names: Sequence[str]) -> None:
         page_name, predictions_name = names
         page = render(
             "report.html",

@@ -26,7 +26,7 @@ def command(
     """Move demos to the model named by --model, racing them there against fresh ones if rows are given."""
     from shotsmith.cli.held_out import HeldOutTest
     from shotsmith.cli.models import connected, may_start
-    from shotsmith.cli.outputs import COMPILED_FILES, OutFolder
+    from shotsmith.cli.outputs import OutFolder, compiled_files
     from shotsmith.cli.result import exemplars_path
     from shotsmith.cli.spec import TaskSpec
     from shotsmith.cli.splits import UsedRows, hold_out
@@ -35,7 +35,7 @@ def command(
     from shotsmith.programs.exemplars import ExemplarSet
 
     output, source = options.output, ExemplarSet.load(exemplars_path(exemplars))
-    folder = OutFolder(out, COMPILED_FILES, output)
+    folder = OutFolder(out, compiled_files(out), output)
     folder.protect(exemplars_path(exemplars), file)
     if file is None:
         _copy(source, options, folder)

@@ -213,3 +213,10 @@ def test_a_mistake_ends_with_a_message_and_no_traceback(monkeypatch, capsys):
         main()
     assert stop.value.code == 2
     assert capsys.readouterr().err.startswith("Error: There is no task named '[red]trek'")
+
+
+def test_the_page_of_a_compiled_result_in_the_same_folder_stays(bench, tmp_path):
+    (tmp_path / "a").mkdir()
+    (page := tmp_path / "a/report.html").write_text(compiled := "<title>shotsmith result: a model</title>")
+    assert "bench-report.html" in bench(f"{SMALL} --methods zero-shot")["said"]
+    assert page.read_text() == compiled and "trec" in (tmp_path / "a/bench-report.html").read_text()

@@ -46,7 +46,7 @@ def test_the_page_the_file_and_the_terminal_tell_of_the_same_rows(shotsmith, ser
 
     wrong = [row for row in rows if row["answer"] != row["compiled.predicted_answer"]]
     assert len(rows) == 15 and wrong and result["score"] == pytest.approx(1 - len(wrong) / 15)
-    assert [row for row in rows if row["compiled.score"] == "0.0"] == wrong
+    assert [row for row in rows if row["compiled.score"] == "0"] == wrong
     assert (
         "{:+.1f} to {:+.1f}".format(*(100 * end for end in result["gain_interval"]))
         in page.select_one(".headline").text
@@ -87,6 +87,16 @@ def test_eval_and_transfer_write_theirs_and_leave_the_compiled_one(shotsmith, se
     shotsmith("transfer", "o", "rows.csv", *served_by(server, "openai/gpt-4o"), "--checks", 20, "--out", "t")
     assert "over copied" in page_in("t/report.html").select_one(".headline").text
     assert "verified.reply" in predictions_in("t/held-out-predictions.csv")[0]
+
+
+@pytest.mark.parametrize("other", ["<h1>The user's own</h1>", "<title>shotsmith bench: trec</title>"])
+def test_a_page_of_another_kind_is_never_replaced(other, shotsmith, server):
+    Path("report.html").write_text(other)
+    for _ in range(2):
+        ran = shotsmith("compile", write_rows(Path("rows.csv"), 24), *served_by(server), *QUICK, "--out", ".")
+    assert Path("report.html").read_text() == other and "result-report.html" in ran.out
+    assert page_in("result-report.html").select_one("#wrong + p code").text == "result-held-out-predictions.csv"
+    assert len(predictions_in("result-held-out-predictions.csv")) == 8
 
 
 def test_with_no_test_the_page_claims_nothing_and_earlier_predictions_go(shotsmith, server):
@@ -130,7 +140,7 @@ def test_users_text_stays_text_in_a_browser_a_spreadsheet_and_a_terminal(shotsmi
     page = in_browser(tmp_path / "shotsmith-out/report.html")
     rows = predictions_in("shotsmith-out/held-out-predictions.csv")
 
-    assert page.title.text.startswith("shotsmith report") and not page.select("script, img, .text b, .label b")
+    assert page.title.text.startswith("shotsmith result") and not page.select("script, img, .text b, .label b")
     question, expected, answered, reply = table(page, ".wrong-rows")[0]
     assert MARKUP in question and r"\x1b[2J" in question and "more characters" in question and question.endswith("end")
     assert (expected, answered) == ("<b>bold", "No answer: unparsable") and reply.startswith(f"+{MARKUP}")

@@ -1,6 +1,7 @@
 """A compile under the autolog of real MLflow, with its store in a file."""
 
 import json
+import re
 from pathlib import Path
 
 import dspy
@@ -77,6 +78,15 @@ def test_the_users_run_takes_the_first_compile_and_holds_the_next(mlflow):
     assert second.data.tags["mlflow.parentRunId"] == mine.info.run_id
 
 
+def test_the_manuals_example_records_a_run(mlflow):
+    """Its block is marked `py`, since the manual's own test would leave autolog on."""
+    mlflow.dspy.autolog(disable=True)
+    (code,) = re.findall(r"```py\n(.*?)```", (Path(__file__).parents[2] / "docs/reports.md").read_text(), re.DOTALL)
+    with dspy.context(lm=model()):
+        exec(code, {"metric": exact, "program": dspy.Predict(Colour), "trainset": make_rows(30)})
+    assert [run.data.params["budget_calls"] for run in runs_in(mlflow)] == ["100"]
+
+
 def test_a_compile_that_fails_ends_its_run_as_failed(mlflow):
     with Server(fault=lambda _, handler: handler.fail(401, "Bad key.")) as server, pytest.raises(ShotsmithError):
         compile_with(Race, server.lm())
@@ -103,16 +113,17 @@ def test_without_log_compiles_nothing_is_recorded(options, mlflow):
 
 def test_checks_are_traced_as_autolog_asks_and_a_dry_run_never_is(mlflow):
     program, lm = dspy.Predict(Colour), model()
-    compare({"p": program}, make_rows(2, 100), exact, lm=lm, progress=False)
-    assert len(traces_in(mlflow)) == 2
+    for _ in range(2):  # the second time, the cache answers
+        compare({"p": program}, make_rows(2, 100), exact, lm=lm, progress=False)
+    assert len(traces_in(mlflow)) == 4
 
     mlflow.dspy.autolog(log_traces_from_eval=False, log_traces_from_compile=True)
     compare({"p": program}, make_rows(2, 200), exact, lm=lm, progress=False)
     build(Race, lm=lm).estimate(dspy.ChainOfThought(Colour), make_rows(15))
-    assert len(traces_in(mlflow)) == 2
+    assert len(traces_in(mlflow)) == 4
 
     report = compile_with(Race, lm, checks=8).report
-    assert len(traces_in(mlflow)) == 2 + report.checks
+    assert len(traces_in(mlflow)) == 4 + report.checks
 
 
 def test_dspys_own_optimizers_are_recorded_as_before_and_capped(mlflow):
