@@ -16,19 +16,20 @@ from dspy._vendor.lm15.types import EFFORT_THINKING_BUDGETS
 from dspy.adapters.base import Prompt, prompt_to_openai_messages, user_message
 from dspy.adapters.utils import _get_adapter as adapter_in_force
 from dspy.adapters.utils import apply_output_field_defaults, format_field_value, parse_value, serialize_for_json
-from dspy.clients import base_lm, execution
+from dspy.clients import base_lm, execution, requests
 from dspy.clients._http import finite_seconds, retry_after_seconds
 from dspy.clients.backend_selection import resolve
 from dspy.clients.call_context import adapter_fallback_scope as stream_progress
 from dspy.clients.call_result import CallResult, combine
 from dspy.clients.costs import estimate_cost
+from dspy.clients.engines.lm15_engine import LM15Engine
 from dspy.clients.execution import PreparedCall
 from dspy.clients.execution import _cached as cached_result
 from dspy.clients.execution import _store as cache_result
 from dspy.clients.model_metadata import model_info, rate
 from dspy.clients.requests import build_request, generation_options
 from dspy.dsp.utils.settings import thread_local_overrides
-from dspy.lm15 import Response
+from dspy.lm15 import Config, Request, Response
 from dspy.predict.predict import serialize_object
 from dspy.utils.callback import BaseCallback, register_callback, unregister_callback
 from dspy.utils.exceptions import is_retryable_lm_error
@@ -80,6 +81,25 @@ def send(lm: dspy.BaseLM, call: PreparedCall) -> Response:
 
 async def asend(lm: dspy.BaseLM, call: PreparedCall) -> Response:
     return (await aexecute(without_retries(lm), replace(call, cache=False, n=1))).responses[0]
+
+
+def native_client(lm: dspy.BaseLM, request: Request, options: dict[str, Any]) -> LM15Engine | None:
+    """DSPy's own client, if that is what would send this request."""
+    engine, _ = execution._engine(lm, PreparedCall(request, None, options, False, None, 1, False), False)
+    return engine if isinstance(engine, LM15Engine) else None
+
+
+def with_explicit_caching(config: Config) -> Config:
+    """Tell OpenAI to write only what is marked. DSPy does so for names such as gpt-5.6, and misses gpt-6-luna."""
+    requests._CANONICAL_EXTENSION_KEYS |= {"prompt_cache_options"}  # or the request would be handed to LiteLLM
+    return replace(config, extensions={**(config.extensions or {}), "prompt_cache_options": {"mode": "explicit"}})
+
+
+def rewriting_requests(lm: dspy.BaseLM, rewrite: Callable[[Request, dict[str, Any]], Request]) -> dspy.BaseLM:
+    """The same LM, with its history and connections, except that what an adapter builds for it is rewritten."""
+    proxy = copy.copy(lm)
+    proxy._build_adapter_request = lambda prompt, options: rewrite(build_request(lm, prompt, options), options or {})
+    return proxy
 
 
 def result_of(

@@ -25,6 +25,8 @@ class Workload(NamedTuple):
     most: int
     usual_demos: int = 0
     most_demos: int = 0
+    sharing: float = 1
+    """The checks that each set of demos gets. All but the first may read it from the provider's cache."""
 
     def plus(self, other: "Workload") -> "Workload":
         return self._replace(expected=self.expected + other.expected, most=self.most + other.most)
@@ -63,7 +65,7 @@ def cost_of_checks(problem: Problem, workload: Workload, metric: Callable[..., A
         for i, row in enumerate(rows[:_SAMPLES])
     ]
     largest = max(problem.validation + problem.train, key=size)
-    each = cost_of_a_check(typical, (program(longest), largest), metric, access)
+    each = cost_of_a_check(typical, (program(longest), largest), metric, access, workload.sharing)
     # The demos that the student came with, or a teacher, can make a dearer check than any of ours.
     own = problem.current.static().apply(problem.student)
     others = [cost_on_row(own, largest, metric, access)] if problem.current.size else []

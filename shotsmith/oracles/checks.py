@@ -13,7 +13,9 @@ from shotsmith.oracles.requests.cache import ALIAS_PREFIX, digest
 from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.shortcut import Shortcut
 from shotsmith.oracles.trace import name_predictors
-from shotsmith.programs.content import content_key
+from shotsmith.programs.content import content_key, demo_tokens
+from shotsmith.programs.marking_predict import MarkingPredict
+from shotsmith.programs.prompt_cache import LEAST_TOKENS
 from shotsmith.programs.structure import DemosByPredictor, clone, modules_of, with_demos
 
 
@@ -35,6 +37,12 @@ class Variant:
         program = with_demos(self.base, self.demos)
         name_predictors(program)
         return program, any(isinstance(module, dspy.BestOfN | dspy.Refine) for module in modules_of(program))
+
+    @cached_property
+    def marks_demos(self) -> bool:
+        """Whether its demos may go to a provider's prompt cache."""
+        marking = [name for name, each in self.base.named_predictors() if isinstance(each, MarkingPredict)]
+        return any(sum(map(demo_tokens, self.demos.get(name, ()))) >= LEAST_TOKENS for name in marking)
 
     def using(self, demos: DemosByPredictor) -> "Variant":
         return Variant(self.base, {**self.demos, **demos}, self.shortcut)
@@ -73,6 +81,13 @@ class Check(NamedTuple):
     row: Row
     sample: int | None = None
     """An index asks for that independent sample, at a temperature above 0."""
+
+
+def writers_first(checks: Sequence[Check]) -> list[int]:
+    """The order to start them in. Those that will read marked demos go last, or threads would idle for the write."""
+    first: dict[Variant, int] = {}
+    reads = [first.setdefault(check.variant, i) != i and check.variant.marks_demos for i, check in enumerate(checks)]
+    return sorted(range(len(checks)), key=reads.__getitem__)
 
 
 class Outcome(NamedTuple):

@@ -236,5 +236,8 @@ def cost_on_rows(
     programs: Mapping[str, dspy.Module], rows: list[Row], metric: Callable[..., Any], access: Access
 ) -> Estimate:
     longest = max(rows, key=lambda row: demo_tokens(row.inputs))
-    costs = (cost_of_a_check([(p, row) for row in rows[:5]], (p, longest), metric, access) for p in programs.values())
+    costs = (
+        cost_of_a_check([(p, row) for row in rows[:5]], (p, longest), metric, access, len(rows))
+        for p in programs.values()
+    )
     return sum(costs, Estimate()).times(len(rows), len(rows))

@@ -27,6 +27,8 @@ from shotsmith.oracles.trace import own_copy
 from shotsmith.programs.adapter_wrapper import AdapterWrapper, Call, current_adapter
 from shotsmith.programs.content import as_text, rough_tokens
 from shotsmith.programs.labels import closed_set
+from shotsmith.programs.marking_predict import mark_for, marker_for, marker_of
+from shotsmith.programs.prompt_cache import Marker, PromptCache, shared_messages, size
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import all_predictors, clone, modules_of, run_program, sole_predictor, with_lm
 
@@ -96,23 +98,28 @@ class _DryRun(_dspy.BaseCallback):
     """Prices each request of one check, and answers from the row.
 
     As a callback, it gives every predictor that the check calls, on any thread, an adapter that makes up its outputs.
+    `sharing` checks send the same demos, so that one writes them to the provider's cache and the others read them.
     """
 
-    def __init__(self, row: Row, access: Access) -> None:
+    def __init__(self, row: Row, access: Access, sharing: float = 1) -> None:
         self.estimate = Estimate()
         self.log = RequestLog()
-        self._row, self._prices = row, access.budgets.prices
+        self._row, self._prices, self._sharing = row, access.budgets.prices, sharing
         self._contexts: dict[str, Any] = {}
         self._lock = threading.Lock()
 
-    def predict(self, call: Call) -> list[dict[str, Any]]:
+    def predict(self, call: Call, marker: Marker | None = None) -> list[dict[str, Any]]:
         lm, config, signature, demos, inputs = call
         adapter, outputs = current_adapter(), self.made_up(signature.output_fields)
         asked = _dspy.asked_signature(adapter, lm, config, signature, inputs)
         request = _dspy.build_request(lm, adapter.format(asked, demos, inputs), config)
         samples = config.get("n") or lm.kwargs.get("n") or 1
         # DSPy's own adapters ask again, in JSON, when a reply does not parse.
-        self._count(lm, request, as_text(outputs), samples, 2 if isinstance(adapter, dspy.ChatAdapter) else 1)
+        attempts, marker = 2 if isinstance(adapter, dspy.ChatAdapter) else 1, marker or marker_of(lm)
+        marked = marker.mark(request, reused=self._sharing > 1) if marker else request
+        if marked is not request and _dspy.native_client(lm, request, config):
+            request = marked
+        self._count(lm, request, as_text(outputs), samples, attempts)
         return [outputs] * samples
 
     def reply(self, lm: dspy.BaseLM, call: _dspy.PreparedCall) -> str:
@@ -129,9 +136,12 @@ class _DryRun(_dspy.BaseCallback):
         prompt = " ".join([as_text(request.system or ""), *(message.text or "" for message in request.messages)])
         given, made = rough_tokens(prompt), rough_tokens(reply)
         longest = max(_LONG_REPLY * made, _LEAST_REPLY) + _THINKING * lm.supports_reasoning
-        upper = prices.plain(given, request.config.max_tokens or longest) * attempts
+        cached = 0 if (shared := shared_messages(request)) is None else min(given, size(request, shared))
+        written = round(cached / self._sharing)
+        usual = prices.plain(given, made, written=written, read=cached - written)
+        upper = prices.plain(given, request.config.max_tokens or longest, written=cached) * attempts
         with self._lock:
-            self.estimate += Estimate(prices.plain(given, made) * samples, upper * samples, prices.known)
+            self.estimate += Estimate(usual * samples, upper * samples, prices.known)
         if self.estimate.calls > _LONGEST_DRY_RUN or self.log.refusal:
             raise BudgetExhaustedError
 
@@ -187,12 +197,16 @@ def _without_sending(dry_run: _DryRun, function: Callable[[], Any]) -> Exception
     return error if isinstance(error, Exception) else None
 
 
-def _cost_of_a_dry_run(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
+def _cost_of_a_dry_run(
+    program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access, sharing: float
+) -> Estimate:
     """The cost of one check, by running the program, with its tools, and the metric."""
     row, program = own_copy(row), with_lm(program, access.lm) if access.lm else clone(program)
     for module in modules_of(program):
         if isinstance(module, SelfConsistency):
             module.early_stop = False  # made-up votes always agree; real ones may not
+        elif isinstance(module, dspy.Predict):
+            mark_for(module, module.lm or dspy.settings.lm)
 
     def check() -> None:
         prediction = dspy.Prediction(**row.example)
@@ -200,24 +214,25 @@ def _cost_of_a_dry_run(program: dspy.Module, row: Row, metric: Callable[..., Any
             prediction = run_program(program, **row.inputs)
         Metric(metric)(row.example, prediction)
 
-    dry_run = _DryRun(row, access)
+    dry_run = _DryRun(row, access, sharing)
     _without_sending(dry_run, check)
     return dry_run.estimate
 
 
-def cost_from_signatures(program: dspy.Module, row: Row, access: Access) -> Estimate:
+def cost_from_signatures(program: dspy.Module, row: Row, access: Access, sharing: float = 1) -> Estimate:
     """The cost of one check if each predictor is called once for each vote. None of the user's code is run."""
     voters = [module for module in modules_of(program) if isinstance(module, SelfConsistency)]
     total = Estimate()
     for predictor in all_predictors(program):
-        dry_run, lm = _DryRun(row, access), access.lm or predictor.lm or dspy.settings.lm
+        dry_run, lm = _DryRun(row, access, sharing), access.lm or predictor.lm or dspy.settings.lm
         # Inputs that the row lacks come from the program's own code, so any text stands for them.
         signature = predictor.signature
         tools = [name for name, f in signature.input_fields.items() if f.annotation in (dspy.Tool, list[dspy.Tool])]
         for name in signature.input_fields.keys() - row.example.keys() - set(tools):
             signature = signature.with_updated_fields(name, str)
         inputs: dict[str, Any] = dry_run.made_up(signature.input_fields) | {name: [] for name in tools}
-        dry_run.predict(Call(lm, dict(predictor.config), signature, predictor.demos, inputs))
+        marker = marker_for(predictor, cache, reused=True) if (cache := PromptCache.of(lm)) else None
+        dry_run.predict(Call(lm, dict(predictor.config), signature, predictor.demos, inputs), marker)
         votes = math.prod(voter.n for voter in voters if predictor in all_predictors(voter))
         total += dry_run.estimate.times(votes, votes)
     return total
@@ -252,16 +267,23 @@ def dry_runs(allowed: bool = True) -> Iterator[None]:
         _may_dry_run.reset(token)
 
 
-def cost_on_row(program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access) -> Estimate:
+def cost_on_row(
+    program: dspy.Module, row: Row, metric: Callable[..., Any], access: Access, sharing: float = 1
+) -> Estimate:
+    """`sharing` is the number of checks that send the same demos."""
     if _may_dry_run.get(False):
-        return _cost_of_a_dry_run(program, row, metric, access)
-    return cost_from_signatures(program, row, access)
+        return _cost_of_a_dry_run(program, row, metric, access, sharing)
+    return cost_from_signatures(program, row, access, sharing)
 
 
 def cost_of_a_check(
-    typical: Sequence[tuple[dspy.Module, Row]], largest: tuple[dspy.Module, Row], metric: Any, access: Access
+    typical: Sequence[tuple[dspy.Module, Row]],
+    largest: tuple[dspy.Module, Row],
+    metric: Any,
+    access: Access,
+    sharing: float,
 ) -> Estimate:
     """Expected from the median of some typical checks, and bounded by the largest."""
-    usual = sorted((cost_on_row(*check, metric, access) for check in typical), key=lambda each: each.tokens)
-    middle, worst = usual[len(usual) // 2], cost_on_row(*largest, metric, access)
+    usual = sorted((cost_on_row(*check, metric, access, sharing) for check in typical), key=lambda each: each.tokens)
+    middle, worst = usual[len(usual) // 2], cost_on_row(*largest, metric, access, sharing)
     return Estimate(middle.expected, worst.upper, worst.priced, worst.notes)

@@ -14,7 +14,7 @@ import dspy
 from shotsmith import _dspy
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError, ShotsmithError, require_whole
-from shotsmith.oracles.checks import Check, Outcome, Variant
+from shotsmith.oracles.checks import Check, Outcome, Variant, writers_first
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
 from shotsmith.oracles.requests.budget import (
@@ -36,6 +36,7 @@ from shotsmith.oracles.trace import Observer, named_steps, own_copy
 from shotsmith.oracles.unanswerable import NoAnswers, outcome_of, unparsable
 from shotsmith.oracles.workers import Workers
 from shotsmith.programs.headed_predict import HeadedPredict
+from shotsmith.programs.marking_predict import mark_for
 from shotsmith.programs.sampling import Sampling
 from shotsmith.programs.structure import all_predictors, clone, run_program, sole_predictor
 from shotsmith.storage import PathLike
@@ -183,6 +184,7 @@ class Evaluator:
             if used := lm or dspy.settings.lm:
                 self._endpoint(used)  # an unknown price is refused before any call
                 _meter().expect(used)
+            mark_for(predictor, used)
             predictor.lm = lm and lm.copy()  # which has no history, for wrappers that deep-copy the predictor
         demos = {name: list(predictor.demos) for name, predictor in base.named_predictors()}
         for predictor in base.predictors():
@@ -201,16 +203,20 @@ class Evaluator:
         new_aliases: dict[str, str] = {}
         outcomes: dict[int, Outcome] = {}
         judged, judging = 0, threading.Lock()
+        sharing = Counter(check.variant for check, known in zip(checks, recalled, strict=True) if not known)
+        order = writers_first(checks)
 
-        def work(index: int) -> None:
+        def work(place: int) -> None:
             nonlocal judged
-            outcomes[index], keys = self._check(checks[index], meter, recalled[index], traced)
+            index = order[place]
+            log = RequestLog(reused=sharing[checks[index].variant] > 1)
+            outcomes[index], keys = self._check(checks[index], meter, log, recalled[index], traced)
             self.checks += 1
             if (alias := aliases[index]) and len(keys) == 1:
                 new_aliases[alias] = keys[0]
             with judging:  # in the order given, since failures come back sooner than answers
                 while self._no_answers.so_far and judged in outcomes:
-                    self._no_answers.add(checks[judged], outcomes[judged], lambda check: self._check(check, meter)[0])
+                    self._no_answers.add(checks[judged], outcomes[judged], self._probe)
                     judged += 1
 
         try:
@@ -256,11 +262,14 @@ class Evaluator:
         except (dspy.AdapterParseError, ValueError):
             return unparsable([reply])._replace(replies=[reply])
 
+    def _probe(self, check: Check) -> Outcome:
+        return self._check(check, _meter(), RequestLog())[0]
+
     def _check(
-        self, check: Check, meter: Meter, recalled: Outcome | None = None, traced: bool = False
+        self, check: Check, meter: Meter, log: RequestLog, recalled: Outcome | None = None, traced: bool = False
     ) -> tuple[Outcome, list[str]]:
         """The outcome, and the keys of the program's requests."""
-        row, log, observer = own_copy(check.row), RequestLog(), Observer(traced)
+        row, observer = own_copy(check.row), Observer(traced)
         try:
             with _dspy.handing_down(Scope(meter, log)):
                 outcome = recalled or self._predict(check._replace(row=row), log, observer)

@@ -11,6 +11,7 @@ from shotsmith.models.encoder import Embedder
 from shotsmith.programs.as_tested import adapter_of
 from shotsmith.programs.demos import Demo, restored
 from shotsmith.programs.headed_predict import STATE_KEY as HEAD_KEY
+from shotsmith.programs.marking_predict import mark_long_prompts
 from shotsmith.programs.plan import Plan
 from shotsmith.programs.retrieval import STATE_KEY
 from shotsmith.programs.structure import counterparts
@@ -60,6 +61,7 @@ class ExemplarSet(Plan, frozen=True):
         applied = super().apply(program, cache_dir=cache_dir)
         own, voting = ([name for name, _ in each.named_predictors()] for each in (program, applied))
         setattr(applied, _ATTRIBUTE, self._renamed(dict(zip(own, voting, strict=True))))
+        mark_long_prompts(applied)
         return applied
 
     def fitted_to(self, program: dspy.Module, embedder: Embedder | None = None) -> Self:

@@ -33,11 +33,13 @@ class PlainAdapter(_dspy.Adapter):
 
     def prompt_text(self, signature: type[dspy.Signature], demos: Sequence[Any], inputs: Mapping[str, Any]) -> str:
         """The whole prompt, as the model reads it."""
-        fields = signature.fields
         cue = _prefix(next(iter(signature.output_fields.values())))
-        query = "\n".join([*_lines(signature.input_fields, inputs), cue])
-        blocks = [_header(signature), *("\n".join(_lines(fields, demo)) for demo in demos), query]
-        return "\n\n".join(block for block in blocks if block)
+        return self.start(signature, demos) + "\n".join([*_lines(signature.input_fields, inputs), cue])
+
+    def start(self, signature: type[dspy.Signature], demos: Sequence[Any]) -> str:
+        """The prompt up to its query."""
+        blocks = [_header(signature), *("\n".join(_lines(signature.fields, demo)) for demo in demos)]
+        return "".join(f"{block}\n\n" for block in blocks if block)
 
     def training_pair(self, signature: type[dspy.Signature], row: Any, demos: Sequence[Any] = ()) -> tuple[str, str]:
         """The prompt that inference sends for `row`, and the completion that should follow, with no end marker.

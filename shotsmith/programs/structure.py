@@ -13,6 +13,7 @@ from typing import Any
 import dspy
 
 from shotsmith._dspy import COMPILED
+from shotsmith.programs.marking_predict import MarkingPredict
 
 DemosByPredictor = Mapping[str, Sequence[Any]]
 
@@ -135,7 +136,7 @@ def sole_predictor(program: dspy.Module) -> dspy.Predict | None:
         return None
     if type(program) is dspy.ChainOfThought:
         program = program.predict
-    return program if type(program) is dspy.Predict else None
+    return program if type(program) in (dspy.Predict, MarkingPredict) else None
 
 
 def answer_fields(signature: type[dspy.Signature]) -> list[str]:

@@ -55,7 +55,8 @@ class Explora(Optimizer):
         whole = bootstrapping(problem, _TRACES_PER_DEMO * problem.k).plus(Workload(expected, most + 1))
         ceiling = max(self.checks or whole.most, whole.most - most + first * rows)
         ranking = ranking_checks(problem, self.top * problem.k)
-        return whole._replace(expected=min(whole.expected, ceiling) + ranking, most=min(whole.most, ceiling) + ranking)
+        expected, most = (min(checks, ceiling) + ranking for checks in (whole.expected, whole.most))
+        return whole._replace(expected=expected, most=most, sharing=rows)
 
     def search(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
         pool = ExemplarPool(problem, evaluate)

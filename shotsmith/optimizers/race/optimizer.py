@@ -20,6 +20,7 @@ _POOL_SIZE = 1000
 _LARGEST_K = 16
 _PILOT_ITEMS = 2
 _CHECKS_A_TRACE = 12
+_CHECKS_A_SET = 6  # on average
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -46,7 +47,7 @@ class Race(Optimizer):
         useful = MOST_CHECKS_AN_ITEM * max(len(problem.validation), 10) + traces.expected
         ranking = self._ranking_checks(problem)
         upper = most + ranking + bootstrapping(problem, problem.k).most
-        return Workload(min(most, useful) + ranking, upper, problem.k, self._largest_k(problem))
+        return Workload(min(most, useful) + ranking, upper, problem.k, self._largest_k(problem), _CHECKS_A_SET)
 
     def search(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
         pool = ExemplarPool(problem, evaluate)

@@ -14,9 +14,10 @@ from shotsmith.oracles.requests import provider_errors
 from shotsmith.oracles.requests.budget import Budget, BudgetExhaustedError, Cost, InternalBudget
 from shotsmith.oracles.requests.cache import ReplyCache, as_json, digest
 from shotsmith.oracles.requests.endpoint import identity, without_keys
+from shotsmith.oracles.requests.outgoing import Outgoing
 from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.requests.scope import AsyncCaller, RequestLog, Scope, current_scope, install, open_meters
-from shotsmith.oracles.requests.sender import Outgoing, Sender
+from shotsmith.oracles.requests.sender import Sender
 from shotsmith.oracles.requests.threads import queue_workers
 
 
@@ -65,10 +66,11 @@ class Meter:
         if cache is None and (result := _dspy.cached_result(lm, call)):
             return result
         name, responses, usd, paid = identity(lm, call.options), [], 0.0, False
+        reused = log.reused if log else None
         try:
             prices = self.route.sender.endpoint(lm, name, self.budgets).prices
             for index, single in enumerate(call.candidates()):
-                outgoing = Outgoing(lm, single, as_json(single.request), name, self.budgets, caller)
+                outgoing = Outgoing(lm, single, as_json(single.request), name, self.budgets, caller, reused)
                 sample = [call.rollout_id, index] if index else call.rollout_id
                 reply, sent = self._cached(outgoing, sample, cache, log) if cache else (self._send(outgoing), True)
                 if cache and reply.unanswerable:

@@ -15,12 +15,14 @@ from shotsmith.errors import InputError
 from shotsmith.models.local import LocalLM
 from shotsmith.oracles.requests.budget import Cost
 
+FLEX = "flex"
 DEFAULT_MAX_TOKENS = 1024
 REASONING_MAX_TOKENS = 16_000  # hidden reasoning counts against it, and DSPy refuses less for OpenAI's models
 _FRAMING_TOKENS = 16  # role markers around each message
 _IMAGE_TOKENS = 50_000  # above the dearest published tiling of one image
 _TIER = re.compile(r"_above_(\d+)k_tokens")
 _RATES = ("input_cost_per_token", "output_cost_per_token")
+_WRITE, _READ = "cache_creation_input_token_cost", "cache_read_input_token_cost"
 
 
 class Prices:
@@ -43,7 +45,7 @@ class Prices:
             if not self._entry.keys() & {_RATES[0], "tiered_pricing"}:  # LiteLLM's users call register_model
                 self._listed_as = None
                 self._entry = getattr(sys.modules.get("litellm"), "model_cost", {}).get(lm.model, {})
-        self._tiers = _tiers(self._entry)
+        self._tiers, self._is_flex = _tiers(self._entry), lm.kwargs.get("service_tier") == FLEX
         self.known = all(name in self._tiers[0] for name in _RATES)
         wanted = REASONING_MAX_TOKENS if lm.supports_reasoning else DEFAULT_MAX_TOKENS
         self.context_length: int | None = self._entry.get("max_input_tokens")
@@ -58,10 +60,14 @@ class Prices:
                 "--price 0.15,0.60; or cap the calls instead."
             )
 
-    def plain(self, input_tokens: int, output_tokens: int) -> Cost:
-        """One call at the list price for a prompt of this length."""
+    def plain(self, input_tokens: int, output_tokens: int, *, written: int = 0, read: int = 0) -> Cost:
+        """One call at the list price for a prompt of this length, of which some may use the provider's cache."""
         rates = {name: price for tier in self._reached(input_tokens) for name, price in tier.items()}
-        usd = input_tokens * rates.get(_RATES[0], 0.0) + output_tokens * rates.get(_RATES[1], 0.0)
+        if self._is_flex:
+            rates |= {name.removesuffix("_flex"): price for name, price in rates.items() if name.endswith("_flex")}
+        given, made = (rates.get(name, 0.0) for name in _RATES)
+        usd = (input_tokens - written - read) * given + output_tokens * made
+        usd += written * rates.get(_WRITE, given) + read * rates.get(_READ, given)
         return Cost(1, input_tokens + output_tokens, usd)
 
     def worst(self, request: Request, content: dict[str, Any]) -> Cost:
@@ -75,8 +81,9 @@ class Prices:
         output_tokens = config.max_tokens or self.max_tokens
         if config.reasoning and "claude" in self.model:  # DSPy adds the thinking budget to Claude's max_tokens
             output_tokens += config.reasoning.thinking_budget or EFFORT_THINKING_BUDGETS.get(config.reasoning.effort, 0)
-        tiers, special = self._reached(input_tokens), bool(config.cache or config.service_tier)
-        usd = input_tokens * _dearest(tiers, (_RATES[0], "cache_creation_input_token_cost"), special)
+        tiers = self._reached(input_tokens)
+        special = config.service_tier not in (None, FLEX) or bool(config.cache and config.cache.retention)
+        usd = input_tokens * _dearest(tiers, (_RATES[0], _WRITE), special)
         usd += output_tokens * _dearest(tiers, (_RATES[1], "output_cost_per_reasoning_token"), special)
         return Cost(1, input_tokens + output_tokens, usd)
 

@@ -29,6 +29,8 @@ class RequestLog:
     times_asked: defaultdict[str, Iterator[int]] = field(default_factory=lambda: defaultdict(itertools.count))
     replies: dict[str, Reply] = field(default_factory=dict)
     refusal: BudgetExhaustedError | None = None
+    reused: bool = False
+    """Whether other checks are about to send the same demos."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import math
 import re
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import dspy
@@ -18,9 +18,11 @@ from shotsmith.errors import ShotsmithError
 from shotsmith.oracles.requests import provider_errors
 from shotsmith.oracles.requests.budget import POLL_SECONDS, Budgets, Cost
 from shotsmith.oracles.requests.failure import Failure
+from shotsmith.oracles.requests.marks import Prefixes
+from shotsmith.oracles.requests.outgoing import Outgoing
 from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.requests.reply import Reply
-from shotsmith.oracles.requests.scope import IN_ENGINE, AsyncCaller
+from shotsmith.oracles.requests.scope import IN_ENGINE
 from shotsmith.oracles.requests.threads import in_background
 from shotsmith.oracles.requests.throttle import Throttle
 
@@ -34,29 +36,6 @@ _AMPLE = 32  # a budget is ample for a request if this many fit in what is left
 _USUAL_LIMIT = 4096  # the most tokens that nearly every model lets a request ask for
 _SMALL_CONTEXT = 20_000
 _LIMIT_TOO_HIGH = re.compile(r"max_\w*tokens\b.*(too large|exceed|at most|less than|>)", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Outgoing:
-    """One request, and what its sending depends on."""
-
-    lm: dspy.BaseLM
-    call: _dspy.PreparedCall
-    content: dict[str, Any]
-    """The request as JSON."""
-    endpoint: tuple[str, ...]
-    budgets: Budgets
-    caller: AsyncCaller | None
-
-    def limited(self, max_tokens: int) -> "Outgoing":
-        request = self.call.request
-        request = replace(request, config=replace(request.config, max_tokens=max_tokens))
-        return replace(self, call=replace(self.call, request=request))
-
-    def require_wanted(self) -> None:
-        self.budgets.require_open()
-        if self.caller:
-            self.caller.require_waiting()
 
 
 class Endpoint:
@@ -81,6 +60,7 @@ class Sender:
         self.last_bound = Cost()
         self.unpriced = False
         """Whether a model of unknown price was sent a request."""
+        self.prefixes = Prefixes()
         self._num_threads, self._patience, self._timeout = num_threads, patience, timeout
         self._endpoints: dict[Any, Endpoint] = {}
         self._lock = threading.Lock()
@@ -107,6 +87,11 @@ class Sender:
 
     def send(self, outgoing: Outgoing) -> Reply:
         """Raises DSPy's error if no retry can help, and a `ModelError` if the patience runs out."""
+        outgoing = self.prefixes.marked(outgoing)
+        with self.prefixes.turn(outgoing):
+            return self._within_caps(outgoing)
+
+    def _within_caps(self, outgoing: Outgoing) -> Reply:
         endpoint = self.endpoint(outgoing.lm, outgoing.endpoint, outgoing.budgets)
         if not outgoing.budgets.bounds_tokens:
             return self._retrying(outgoing, endpoint, endpoint.worst(outgoing))
