@@ -38,6 +38,10 @@ def reply(prompt):
     """`scripted.learner`'s skill, in the fields of these tasks."""
     if "proposed_instruction" in prompt:
         return "<proposed_instruction>\nAnswer with care.\n</proposed_instruction>"
+    if "new_instruction" in prompt:
+        return json.dumps({"new_instruction": "Answer with care."})
+    if "module_advice" in prompt:
+        return '<discussion>\nHasty.\n</discussion>\n<module_advice>\n{"self": "Answer with care."}\n</module_advice>'
     label = scripted.LABELS.index(scripted.learner(" ".join(re.findall(r"item \d+", prompt))))
     field, value = ("type", list(TYPES.values())[label]) if "location" in prompt else ("answer", label)
     if f"<{field}>" not in prompt:

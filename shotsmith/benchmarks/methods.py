@@ -12,7 +12,7 @@ from shotsmith.benchmarks.baselines.no_model import NoModel
 from shotsmith.benchmarks.baselines.optimizers import EmbeddingSubset, RandomSet
 from shotsmith.benchmarks.baselines.searching import Case, Lens, PlainSearch, PromptPG, Search
 from shotsmith.benchmarks.method import Method, Selection, Setup, of_optimizer
-from shotsmith.benchmarks.peer_methods import PEERS
+from shotsmith.benchmarks.peers import bootstrapping, reanchor, reflecting
 from shotsmith.errors import InputError, require_extra
 from shotsmith.optimizers.auto.optimizer import Auto
 from shotsmith.optimizers.base import Optimizer
@@ -30,9 +30,10 @@ def _fixed(build: Callable[[Setup], dspy.Module]) -> Method:
 def _auto(**own: bool) -> Method:
     def build(s: Setup) -> Optimizer:
         retriever = None if "static" in own else s.retriever
-        return s.optimizer(Auto, k=s.k if s.exact_k else None, checks=s.calls, retriever=retriever, **own)
+        k = s.k if s.exact_k else None
+        return s.optimizer(Auto, k=k, checks=s.calls, retriever=retriever, proposer=s.proposer, **own)
 
-    return of_optimizer(build, True)._replace(chooses_k=True, tied_to_model="static" not in own)
+    return of_optimizer(build, True)._replace(chooses_k=True, rewrites=True, tied_to_model="static" not in own)
 
 
 def _explora(setup: Setup) -> Optimizer:
@@ -68,7 +69,8 @@ def _search(kind: type[Search], **own: str) -> Method:
 
 
 METHODS: dict[str, Method] = {
-    "zero-shot": _fixed(lambda setup: setup.task.program()),
+    "zero-shot": _fixed(written.zero_shot),
+    "current": _fixed(lambda setup: setup.task.program()),
     "random": of_optimizer(lambda setup: setup.optimizer(RandomSet)),
     "no-model": of_optimizer(lambda setup: setup.optimizer(NoModel, retriever=None))._replace(
         calls_to_answer=lambda k: 0
@@ -88,7 +90,13 @@ METHODS: dict[str, Method] = {
     "lens": _search(Lens),
     "promptpg": _search(PromptPG),
     "case": _search(Case),
-    **PEERS,
+    "bootstrap-rs": bootstrapping.RANDOM_SEARCH,
+    "mipro": bootstrapping.MIPRO,
+    "gepa": reflecting.GEPA,
+    "gepa-demos": reflecting.GEPA_WITH_DEMOS,
+    "simba": reflecting.SIMBA,
+    "knn-fewshot": bootstrapping.KNN_FEWSHOT,
+    "reanchor": reanchor.REANCHOR,
     "manual": _fixed(written.manual),
     "plan-and-solve": _fixed(written.plan_and_solve),
     "knn": of_optimizer(lambda setup: setup.optimizer(RandomSet, retriever="similar")),

@@ -36,7 +36,8 @@ class BenchmarkSettings(pydantic.BaseModel, frozen=True):
     reasoning_effort: str | None = None
     chat_template: bool | None = None
     rounds: int | None = None
-    """These five are written only where the user set them."""
+    fingerprint: str | None = None
+    """Of the user's own rows, program and metric. These six are written only where the user set them."""
 
 
 class SeedResult(pydantic.BaseModel):
@@ -59,6 +60,8 @@ class SeedResult(pydantic.BaseModel):
     """Whether the method was free to choose its number of demos."""
     test_calls: int | None = None
     """The distinct requests of its test, cached or not. Older files lack it."""
+    proposer: str | None = None
+    """The model that the user named to write instructions, or "none"."""
     instructions: str
     demos: list[Demo]
     scores: list[float]
@@ -151,7 +154,7 @@ class Results(pydantic.BaseModel):
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
-        optional = ("temperature", "max_tokens", "reasoning_effort", "chat_template", "rounds")
+        optional = ("temperature", "max_tokens", "reasoning_effort", "chat_template", "rounds", "fingerprint")
         unset = {name for name in optional if getattr(self.settings, name) is None}
         content = self.model_dump(mode="json", exclude={"settings": unset})
         runs = content.pop("runs")

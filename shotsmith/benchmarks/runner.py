@@ -2,26 +2,26 @@
 
 import contextlib
 import dataclasses
-import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import dspy
 
-from shotsmith.benchmarks.method import Setup
+from shotsmith.benchmarks.method import Setup, with_longer_instructions
 from shotsmith.benchmarks.methods import METHODS, PlannedMethod
 from shotsmith.benchmarks.page import page_file, write_page
-from shotsmith.benchmarks.peers import silenced
+from shotsmith.benchmarks.peers.running import silenced
 from shotsmith.benchmarks.results import BenchmarkSettings, Results, SeedResult
 from shotsmith.benchmarks.splits import Splits
 from shotsmith.benchmarks.tasks import Task
 from shotsmith.errors import InputError
 from shotsmith.optimizers.auto.optimizer import Auto
 from shotsmith.optimizers.auto.prompts import MANY
+from shotsmith.optimizers.auto.proposer import MOST_TOKENS
 from shotsmith.oracles.compare import estimate_comparison, run_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access
@@ -29,7 +29,6 @@ from shotsmith.oracles.refusals import require_a_cap
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.spending import Spending
-from shotsmith.programs.content import demo_tokens
 from shotsmith.programs.exemplars import ExemplarSet
 from shotsmith.programs.retrieval import Method as RetrievalMethod
 from shotsmith.programs.self_consistency import SelfConsistency
@@ -54,6 +53,7 @@ class Benchmark:
     manual: Sequence[dict[str, Any]] = ()
     exact_k: bool = False
     """Whether the settings' k also binds the methods that would choose their own."""
+    proposer: dspy.BaseLM | Literal[False] | None = None
 
     def __post_init__(self) -> None:
         if self.select_lm and (tied := [str(entry) for entry in self.entries if METHODS[entry.method].tied_to_model]):
@@ -74,8 +74,9 @@ class Benchmark:
             selection = method.estimate(setup).times(0 if mined and method.mines else seeds, seeds)
             mined |= method.mines
             most = MANY * Auto.usual_k if self._chooses_k(entry.method) else setup.k
-            programs = [method.select(setup).program] if method.fixed else self._sample_programs(setup.rows, most)
+            programs = [method.select(setup).program] if method.fixed else setup.sample_programs(setup.k, most)
             programs += [method.dearest(setup)] if method.dearest else []
+            programs += [with_longer_instructions(programs[-1], MOST_TOKENS)] if method.rewrites else []
             tests = [
                 estimate_comparison({"": self._voting(p)}, self.test, self.task.metric, uncapped) for p in programs
             ]
@@ -127,6 +128,12 @@ class Benchmark:
         self._note_price(test)
         if test.cut_short:
             return None
+        scores = test[str(entry)].scores
+        if not 0 <= min(scores) <= max(scores) <= 1:
+            raise InputError(
+                f"A benchmark needs scores from 0 to 1, and the metric gave {min(scores):g} to {max(scores):g}. "
+                "Rescale it. The replies so far are in the cache, and will not be paid for again."
+            )
         exemplars = ExemplarSet.from_program(program)
         return SeedResult(
             method=entry.method,
@@ -140,25 +147,19 @@ class Benchmark:
             chosen=chosen,
             chose_k=self._chooses_k(entry.method),
             test_calls=test.needed,
-            instructions=program.predictors()[0].signature.instructions,
+            proposer=self._proposer_of(entry.method),
+            instructions="\n\n".join(each.signature.instructions for each in program.predictors()),
             demos=_demos(program),
-            scores=test[str(entry)].scores,
+            scores=scores,
         )
 
     def _chooses_k(self, method: str) -> bool:
         return METHODS[method].chooses_k and not self.exact_k
 
-    def _sample_programs(self, rows: list[dspy.Example], most: int) -> list[dspy.Module]:
-        """Programs with demos of the usual length, and of the greatest that a method could choose."""
-        k, bound = self.settings.k, self.settings.max_demo_tokens or math.inf
-        fields = self.task.program().predictors()[0].signature.fields
-        demos = sorted(({name: row[name] for name in fields} for row in rows), key=demo_tokens)
-        if sum(map(demo_tokens, demos[:k])) > bound:
-            raise InputError(f"No {k} of these rows fit in --max-demo-tokens {bound}. Raise it, or lower --k.")
-        short = [demo for demo in demos if demo_tokens(demo) * k <= bound]
-        usual = demos[max(0, (len(short) - k) // 2) :][:k]
-        longest = [demo for demo in demos if demo_tokens(demo) <= bound][-most:]
-        return [ExemplarSet(demos={"self": each}).apply(self.task.program()) for each in (usual, longest)]
+    def _proposer_of(self, method: str) -> str | None:
+        if self.proposer is None or not METHODS[method].rewrites:
+            return None
+        return self.proposer.model if self.proposer else "none"
 
     def _note_price(self, spending: Spending) -> None:
         if spending.usd is None:
@@ -179,6 +180,7 @@ class Benchmark:
             self.manual,
             settings.rounds or 1,
             self.exact_k,
+            self.proposer,
         )
 
     def _voting(self, program: dspy.Module) -> dspy.Module:
@@ -191,10 +193,17 @@ class Benchmark:
 
     def _refuse_other_settings(self) -> None:
         before, now = self.results.settings.model_dump(), self.settings.model_dump()
-        changed = [f"{name} was {before[name]}" for name in now if before[name] != now[name]]
+        changed = ["the rows, program or metric differ"] * (before.pop("fingerprint") != now.pop("fingerprint"))
+        changed += [f"{name} was {before[name]}" for name in now if before[name] != now[name]]
         asked = {entry.method for entry in self.entries}
         if any(run.chose_k != self._chooses_k(run.method) for run in self.results.runs if run.method in asked):
             changed.append("Auto chose its own k" if self.exact_k else "Auto was held to --k")
+        others = {
+            run.proposer
+            for run in self.results.runs
+            if run.method in asked and run.proposer != self._proposer_of(run.method)
+        }
+        changed += [f"the proposer was {name or 'not named'}" for name in others]
         manual = PlannedMethod("manual", None)
         if manual in self.entries and (runs := self.results.by_name().get("manual")):
             program = METHODS["manual"].select(self._setup(manual, 0, self.access)).program
@@ -212,9 +221,9 @@ def earlier_results(out: Path) -> Results | None:
 
 
 def _demos(program: dspy.Module) -> list[dict[str, Any]]:
-    """What the prompt shows of each demo."""
-    (predictor,) = program.predictors()
-    return [{name: demo[name] for name in predictor.signature.fields if name in demo} for demo in predictor.demos]
+    """What the prompts show of each demo, predictor by predictor."""
+    shown = ((demo, each.signature.fields) for each in program.predictors() for demo in each.demos)
+    return [{name: demo[name] for name in fields if name in demo} for demo, fields in shown]
 
 
 def _sample(rows: list[dspy.Example], size: int, seed: int) -> list[dspy.Example]:

@@ -21,17 +21,19 @@ _LABEL_TOKENS = 32  # a label, and the tags or JSON that an adapter asks for aro
 
 @dataclass(frozen=True)
 class Task:
+    name: str
     program: Callable[[], dspy.Module]
-    metric: scoring.Metric
-    max_tokens: int
+    metric: Callable[..., Any]
+    max_tokens: int | None
     credit: str
+
+
+@dataclass(frozen=True)
+class PublicTask(Task):
+    """Its name is that of its loader, and of its folder."""
+
     loader: Loader
     answer_field: str = "answer"
-
-    @property
-    def name(self) -> str:
-        """That of its loader, and of its folder."""
-        return self.loader.__name__
 
     def load(self, data_dir: Path | None = None) -> Splits:
         """The rows in `data_dir/<name>`, in file order. With no `data_dir`, the files are downloaded once."""
@@ -52,17 +54,21 @@ class Task:
         return splits
 
 
-def _classification(signature: type[dspy.Signature], loader: Loader, credit: str) -> Task:
+def _classification(signature: type[dspy.Signature], loader: Loader, credit: str) -> PublicTask:
     (label,) = signature.output_fields
-    return Task(partial(dspy.Predict, signature), scoring.same_label(label), _LABEL_TOKENS, credit, loader, label)
+    program, metric = partial(dspy.Predict, signature), scoring.same_label(label)
+    return PublicTask(loader.__name__, program, metric, _LABEL_TOKENS, credit, loader, label)
 
 
-def _reasoning(signature: Any, loader: Loader, metric: scoring.Metric, credit: str, max_tokens: int = 512) -> Task:
+def _reasoning(
+    signature: Any, loader: Loader, metric: scoring.Metric, credit: str, max_tokens: int = 512
+) -> PublicTask:
     """A chain of thought whose rationale is plain text, which reaches reasoning models in the demos too."""
-    return Task(partial(dspy.ChainOfThought, signature, rationale_field_type=str), metric, max_tokens, credit, loader)
+    program = partial(dspy.ChainOfThought, signature, rationale_field_type=str)
+    return PublicTask(loader.__name__, program, metric, max_tokens, credit, loader)
 
 
-TASKS: dict[str, Task] = {
+TASKS: dict[str, PublicTask] = {
     task.name: task
     for task in (
         _classification(programs.Trec, loaders.trec, "TREC question classification: Li and Roth, 2002"),
@@ -85,7 +91,8 @@ TASKS: dict[str, Task] = {
             "StrategyQA: Geva et al., 2021 (MIT)",
             max_tokens=192,
         ),
-        Task(
+        PublicTask(
+            "smcalflow",
             partial(dspy.Predict, programs.SmCalFlow),
             scoring.smcalflow,
             max_tokens=384,
@@ -97,7 +104,7 @@ TASKS: dict[str, Task] = {
 }
 
 
-def get_task(name: str) -> Task:
+def get_task(name: str) -> PublicTask:
     if name.lower() not in TASKS:
-        raise InputError(f"There is no task named {name!r}. Choose one of: {', '.join(TASKS)}.")
+        raise InputError(f"There is no task named {name!r}. Choose one of: {', '.join(TASKS)}, or a data file.")
     return TASKS[name.lower()]

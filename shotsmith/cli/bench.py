@@ -6,16 +6,33 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from shotsmith.cli.options import OUT, MaxDemoTokens, ModelOptions, Out, Retriever, Rounds, Votes, with_option_groups
+from shotsmith.cli.options import (
+    OUT,
+    MaxDemoTokens,
+    ModelOptions,
+    Out,
+    ProposerOptions,
+    Retriever,
+    Rounds,
+    TaskOptions,
+    Votes,
+    with_option_groups,
+)
 from shotsmith.errors import InputError
 
 
 @with_option_groups
 def command(
     task: Annotated[
-        str, Argument(help="trec, sst2, sst5, subj, cola, fpb, gsm8k, aqua, tabmwp, finqa, strategyqa or smcalflow.")
+        str,
+        Argument(
+            help="A file of labelled rows, or trec, sst2, sst5, subj, cola, fpb, clinc150, gsm8k, aqua, tabmwp, finqa, "
+            "strategyqa or smcalflow."
+        ),
     ],
     options: ModelOptions,
+    task_options: TaskOptions,
+    proposer: ProposerOptions,
     methods: Annotated[
         list[str] | None,
         Option(help="Names, with commas or spaces; race@600 plans for 600 calls.  [default: zero-shot,random,race]"),
@@ -41,35 +58,35 @@ def command(
     max_demo_tokens: MaxDemoTokens = None,
     out: Out = OUT,
 ) -> None:
-    """Run methods side by side on a public task, under one cap. The same command resumes a run that was cut short."""
+    """Run methods side by side on your file or a public task, under one cap. The same command resumes."""
     from shotsmith.benchmarks.methods import parse_methods
     from shotsmith.benchmarks.page import page_file
     from shotsmith.benchmarks.results import BenchmarkSettings, SeedResult
     from shotsmith.benchmarks.runner import RESULTS_FILE, Benchmark, earlier_results
     from shotsmith.benchmarks.sizes import DEMOS, plan_sizes
-    from shotsmith.benchmarks.tasks import get_task
-    from shotsmith.cli.models import connected, second_model
+    from shotsmith.cli.bench_task import load_bench_task
+    from shotsmith.cli.models import connected, proposing_model, second_model
     from shotsmith.cli.outputs import OutFolder
     from shotsmith.data.readers import read_table
     from shotsmith.models.local import PREFIX
     from shotsmith.programs.adapter_wrapper import current_adapter
     from shotsmith.programs.retrieval import METHODS
 
-    output, chosen = options.output, get_task(task)
+    output = options.output
     names = [*(methods or []), *(more_methods or [])] or ["zero-shot,random,race"]
     entries = parse_methods(",".join(names).replace(",", " ").split())
     if retriever not in (None, *METHODS):
         raise InputError(f"--retriever is {retriever!r}. Choose one of {', '.join(METHODS)}.")
     if (select_api_base or select_price) and not select_model:
         raise InputError("--select-api-base and --select-price describe --select-model. Name that model too.")
-    OutFolder(out, (RESULTS_FILE, page_file(out)), output).protect(manual_demos)
+    OutFolder(out, (RESULTS_FILE, page_file(out)), output).protect(manual_demos, Path(task))
     manual = read_table(manual_demos).rows if manual_demos else []
-    splits = chosen.load(data_dir)
     if earlier := earlier_results(out):  # its rows stay, whatever today's cap
         train_size, test_size = train_size or earlier.settings.train_size, test_size or earlier.settings.test_size
+    chosen, splits, description, fingerprint = load_bench_task(task, task_options, data_dir, test_size)
     sizes = plan_sizes(
         entries,
-        options.max_calls,
+        options.max_calls and options.max_calls // max(1, len(chosen.program().predictors())),
         k=k or DEMOS,
         votes=votes,
         rounds=rounds,
@@ -112,8 +129,14 @@ def command(
             reasoning_effort=options.reasoning_effort,
             chat_template=options.chat_template or None,
             rounds=rounds if rounds > 1 else None,
+            fingerprint=fingerprint,
         )
-        benchmark = Benchmark(chosen, splits, settings, entries, sizes.seeds, access, out, select_lm, manual, bool(k))
+        writer = proposing_model(proposer, options, access)
+        benchmark = Benchmark(
+            chosen, splits, settings, entries, sizes.seeds, access, out, select_lm, manual, bool(k), writer
+        )
+        for line in description:
+            output.say(line)
         output.say(
             f"Planned: {', '.join(map(str, entries))}, with --seeds {sizes.seeds} "
             f"--train-size {settings.train_size} --test-size {settings.test_size}."

@@ -15,7 +15,7 @@ from shotsmith.programs.content import as_text
 from shotsmith.programs.structure import all_predictors, clone
 
 _SAMPLES = 5
-_UNSEEN_FIELD = "word " * 100
+UNSEEN_FIELD = "word " * 100
 
 
 class Workload(NamedTuple):
@@ -48,7 +48,7 @@ def cost_of_checks(problem: Problem, workload: Workload, metric: Callable[..., A
     def program(rows: list[Row]) -> dspy.Module:
         known = [Exemplar.of(row, problem.signatures).demos for row in rows]
         demos = {
-            name: [dict.fromkeys(signature.fields, _UNSEEN_FIELD) | each.get(name, {}) for each in known]
+            name: [dict.fromkeys(signature.fields, UNSEEN_FIELD) | each.get(name, {}) for each in known]
             for name, signature in problem.signatures.items()
         }
         return problem.blank.replace(demos=demos).apply(problem.student)

@@ -19,7 +19,17 @@ from shotsmith.programs.content import demo_tokens
 from shotsmith.programs.labels import closed_set
 
 K, TEST_ROWS = 3, 6
-MORE_THAN_K_DEMOS = ("no-model", "auto", "auto-no-probs", "auto-static", "knn-fewshot", "reanchor")
+MORE_THAN_K_DEMOS = (
+    "no-model",
+    "auto",
+    "auto-no-probs",
+    "auto-static",
+    "knn-fewshot",
+    "reanchor",
+    "gepa",
+    "gepa-demos",
+    "simba",
+)
 MANUAL = [{"question": f"item {n}", "type": "human", "reasoning": "Count.", "answer": "0"} for n in (900, 903, 906)]
 
 
@@ -61,7 +71,7 @@ def test_a_method_is_tested_with_k_demos_and_its_calls_are_counted(run, task, me
     assert {len(demos) for demos in tested} == {K if method == "promptpg" else len(result.demos)}
     # A search may find that no demos do best.
     searches = METHODS[method].plans_calls or method == "feeder"
-    expected = {0} if method in ("zero-shot", "plan-and-solve") else {0, K} if searches else {K}
+    expected = {0} if method in ("zero-shot", "current", "plan-and-solve") else {0, K} if searches else {K}
     assert len(result.demos) in expected
     assert max(len(demos) for demos, _ in prompts) <= K
     if method != "random-pool":
@@ -78,6 +88,14 @@ def test_auto_keeps_to_its_calls_and_says_what_it_chose(run, task, method):
     assert result.chose_k and ("demos" in result.chosen or "no model" in result.chosen)
     if method == "auto-static":
         assert result.pool_size is None and "head" not in result.chosen
+
+
+@pytest.mark.parametrize("task", ["trec", "gsm8k"])
+@pytest.mark.parametrize(("method", "demos"), [("gepa", {0}), ("gepa-demos", {K}), ("simba", {*range(K + 1)})])
+def test_gepa_and_simba_stay_near_their_calls(run, task, method, demos):
+    (result,), engine = run(task, f"{method}@60")
+    assert 15 < result.calls == len(engine.prompts) - TEST_ROWS <= 80
+    assert len(result.demos) in demos
 
 
 def test_no_model_makes_no_calls(run):

@@ -1,7 +1,9 @@
 """`shotsmith bench` against a scripted server on loopback, whose scores mean nothing."""
 
+import itertools
 import json
 import sys
+import zlib
 
 import bench_tasks
 import pytest
@@ -89,7 +91,7 @@ def test_more_rounds_mine_a_smaller_pool_and_need_their_own_folder(bench):
         bench(options, "b")
 
 
-@pytest.mark.parametrize("method", ["race", "feeder", "bootstrap-rs", "mipro"])
+@pytest.mark.parametrize("method", ["race", "feeder", "bootstrap-rs", "mipro", "gepa"])
 def test_a_cut_run_counts_every_request_and_resumes_to_the_unbroken_result(bench, server, method):
     options = f"--methods random {method} {SMALL}"
     unbroken = bench(options, "unbroken")
@@ -194,6 +196,8 @@ def test_other_settings_in_the_same_folder_are_refused(bench, change):
         ("--methods zero-shot mipro --train-size 6", "--train-size"),
         ("--max-demo-tokens 2", "--max-demo-tokens"),
         ("--retriever best", "similar"),
+        ("--methods zero-shot gepa --proposer none", "--proposer none"),
+        ("--instructions Guess", "--program"),
         ("--select-price 1,1", "--select-model"),
         ("--data-dir nowhere", "nowhere"),
         ("--max-calls 0", "too small"),
@@ -220,3 +224,29 @@ def test_the_page_of_a_compiled_result_in_the_same_folder_stays(bench, tmp_path)
     (page := tmp_path / "a/report.html").write_text(compiled := "<title>shotsmith result: a model</title>")
     assert "bench-report.html" in bench(f"{SMALL} --methods zero-shot")["said"]
     assert page.read_text() == compiled and "trec" in (tmp_path / "a/bench-report.html").read_text()
+
+
+@pytest.mark.parametrize("method", ["gepa@90", "gepa-demos@90", "simba@200", "auto-static@250"])
+def test_a_proposer_writes_the_instructions_under_the_same_cap_and_may_not_change(bench, server, method):
+    def heeding(prompt):
+        """Right under the new text, and otherwise on some of its requests."""
+        right = "with care" in prompt or zlib.crc32(f"{prompt} {next(draws) * ('simba' in method)}".encode()) % 3 == 0
+        label = list(bench_tasks.TYPES.values())[items_in(prompt)[1] % 3] if right else "entity"
+        return f"<type>\n{label}\n</type>"
+
+    def writing(prompt):
+        return "```\nAnswer with care.\n```" if "auto" in method else bench_tasks.reply(prompt)
+
+    draws = itertools.count()
+    with Server(heeding) as student, Server(writing) as writer:
+        options = f"--methods {method} {SMALL} --train-size 150 --api-base {student.url} --threads 1 --max-usd 1"
+        named = f"{options} --proposer writer --proposer-api-base {writer.url} --proposer-price 1,1"
+        upper = bench(f"{named} --dry-run")["estimate"]["upper"]
+        results = bench(named)
+    (run,) = results["runs"]
+    assert "with care" in run["instructions"] and run["proposer"] == "openai/writer"
+    assert results["summary"][0]["score"] == 1
+    assert 0 < writer.count == results["calls_sent"] - student.count
+    assert results["calls_sent"] <= upper["calls"] and results["usd"] <= upper["usd"]
+    with pytest.raises(InputError, match="proposer was openai/writer"):
+        bench(options)

@@ -13,8 +13,6 @@ from shotsmith.optimizers.problem import Problem
 from shotsmith.optimizers.scorer import Scorer
 from shotsmith.programs.plan import Plan
 
-_NEEDS_LABELS = "The method 'no-model' classifies, so it needs a closed set of labels. Leave it out for this task."
-
 
 class NoModel(Optimizer):
     """Auto's light classifier alone, fitted on all the rows."""
@@ -22,12 +20,18 @@ class NoModel(Optimizer):
     confirms = False
 
     def workload(self, problem: Problem) -> Workload:
-        if len(problem.labels) < 2:
-            raise InputError(_NEEDS_LABELS)
+        self._headed(problem)  # so that an estimate refuses what the run would
         return Workload(0, 0)
 
     def search(self, problem: Problem, evaluate: Scorer, rng: np.random.Generator) -> Iterator[list[Plan]]:
-        if not (headed := HeadedPlans.of(problem, problem.train, self.metric, self.access)):
-            raise InputError(_NEEDS_LABELS)
+        headed = self._headed(problem)
         problem.details["chosen"] = NO_MODEL
         yield [headed.fitted(problem.blank, "classifier", headed.without_replies())[0]]
+
+    def _headed(self, problem: Problem) -> HeadedPlans:
+        if not (headed := HeadedPlans.of(problem, problem.train, self.metric, self.access)):
+            raise InputError(
+                "The method 'no-model' classifies, so it needs a closed set of labels, one predictor that gives the "
+                "label from a row's inputs, and a metric that calls no model. Leave it out for this task."
+            )
+        return headed

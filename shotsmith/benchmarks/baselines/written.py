@@ -5,6 +5,7 @@ import dspy
 from shotsmith.benchmarks.method import Setup
 from shotsmith.errors import InputError
 from shotsmith.programs.exemplars import ExemplarSet
+from shotsmith.programs.plan import Plan
 
 _RATIONALE_TOKENS = 256
 _PLAN_AND_SOLVE = (
@@ -13,11 +14,16 @@ _PLAN_AND_SOLVE = (
 )
 
 
+def zero_shot(setup: Setup) -> dspy.Module:
+    program = setup.task.program()
+    return Plan.of(program).without_demos().apply(program)
+
+
 def manual(setup: Setup) -> dspy.Module:
     if not setup.manual:
         raise InputError("The method 'manual' needs its demos. Give them in a file, with --manual-demos.")
-    program = setup.task.program()
-    fields = list(program.predictors()[0].signature.fields)
+    program, predictor = setup.simple_program("manual")
+    fields = list(predictor.signature.fields)
     for number, demo in enumerate(setup.manual, 1):
         if lacking := [name for name in fields if demo.get(name) in (None, "")]:
             raise InputError(
@@ -28,7 +34,7 @@ def manual(setup: Setup) -> dspy.Module:
 
 
 def plan_and_solve(setup: Setup) -> dspy.Module:
-    (predictor,) = setup.task.program().predictors()
+    _, predictor = setup.simple_program("plan-and-solve")
     signature = predictor.signature.with_instructions(f"{predictor.signature.instructions} {_PLAN_AND_SOLVE}")
     if "reasoning" in signature.output_fields:
         return dspy.Predict(signature)
