@@ -1,3 +1,4 @@
+from .cli.exported import export as export
 from .cli.result import load as load
 from .errors import ShotsmithError as ShotsmithError
 from .models.local import LocalLM as LocalLM

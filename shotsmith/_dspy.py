@@ -4,12 +4,14 @@
 
 import asyncio
 import copy
+import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import dspy
+from dspy._vendor.lm15.providers import AnthropicLM, OpenAIChatLM
 from dspy._vendor.lm15.providers.base import HttpResponse
 from dspy._vendor.lm15.serde import response_from_dict, response_to_dict
 from dspy._vendor.lm15.types import EFFORT_THINKING_BUDGETS
@@ -29,7 +31,7 @@ from dspy.clients.execution import _store as cache_result
 from dspy.clients.model_metadata import model_info, rate
 from dspy.clients.requests import build_request, generation_options
 from dspy.dsp.utils.settings import thread_local_overrides
-from dspy.lm15 import Config, Request, Response
+from dspy.lm15 import Config, LM15Error, Request, Response
 from dspy.predict.predict import serialize_object
 from dspy.utils.callback import BaseCallback, register_callback, unregister_callback
 from dspy.utils.exceptions import is_retryable_lm_error
@@ -100,6 +102,16 @@ def rewriting_requests(lm: dspy.BaseLM, rewrite: Callable[[Request, dict[str, An
     proxy = copy.copy(lm)
     proxy._build_adapter_request = lambda prompt, options: rewrite(build_request(lm, prompt, options), options or {})
     return proxy
+
+
+def body_writer(lm: dspy.BaseLM, *, anthropic: bool) -> Callable[[Request], dict[str, Any]]:
+    """From a request to its body for Messages or Chat Completions, as DSPy's own client writes it. Nothing is sent."""
+    client, compat = AnthropicLM if anthropic else OpenAIChatLM, None
+    with suppress(LM15Error):  # a provider that only LiteLLM knows
+        if (route := resolve(lm)).adapter == client.__name__:
+            compat = route.compat
+    writer, model = client(api_key="none", compat=compat), lm.model.split("/", 1)[-1]
+    return lambda request: json.loads(writer.build_request(replace(request, model=model), False).body)
 
 
 def result_of(

@@ -45,6 +45,8 @@ def server(tmp_path, monkeypatch):
             construct(lm, model, **settings)
 
         monkeypatch.setattr(dspy.LM, "__init__", redirected)
+        monkeypatch.setenv("OPENAI_BASE_URL", running.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
         yield running
     dspy.configure(lm=None, adapter=None)
 

@@ -49,10 +49,9 @@ def run(
     """Find the best plan for a file of labelled rows, and test it on rows held out."""
     from shotsmith.cli.held_out import HeldOutTest
     from shotsmith.cli.models import connected, may_start, proposing_model
-    from shotsmith.cli.outputs import STATIC_PART, OutFolder, compiled_files
+    from shotsmith.cli.outputs import OutFolder, compiled_files
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
-    from shotsmith.programs.plan import Plan
 
     output = options.output
     folder = OutFolder(out, compiled_files(out), output)
@@ -79,12 +78,8 @@ def run(
         if not may_start(estimate, options, access, folder):
             return
         compiled = search.compile(task.program, train)
-        programs = {"compiled": compiled}
-        if (plan := Plan.of(compiled)) != plan.static():
-            programs = {STATIC_PART: plan.static().apply(compiled), **programs}
-            output.say("Plain DSPy loads only this plan's static part. ExemplarSet.load(...).apply(program) loads all.")
         assert search.report
-        test.run_and_save(programs, search.report, folder)
+        test.run_and_save({"compiled": compiled}, search.report, folder)
 
 
 command = with_option_groups(run)

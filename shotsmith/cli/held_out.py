@@ -8,7 +8,7 @@ from typing import Any
 import dspy
 
 from shotsmith.benchmarks.baselines.optimizers import RandomSet
-from shotsmith.cli.outputs import OutFolder, page_files, require_checks, save_program
+from shotsmith.cli.outputs import STATIC_PART, OutFolder, page_files, require_checks, save_program
 from shotsmith.cli.result_view import ResultView
 from shotsmith.cli.splits import HoldOut
 from shotsmith.cli.task import FileTask
@@ -68,7 +68,12 @@ class HeldOutTest:
         """The last contender is the result. It is paid for, so it is saved even if the test fails."""
         require_checks(search)
         folder.output.say(f"{search}\n")
-        *_, (name, result) = contenders.items()
+        *others, (name, result) = contenders.items()
+        if (plan := Plan.of(result)) != plan.static():
+            contenders = {**dict(others), STATIC_PART: plan.static().apply(result), name: result}
+            folder.output.say(
+                "Plain DSPy and `export` take only this plan's static part. shotsmith.load runs all of it."
+            )
         comparison, checked, outcome = None, False, "The held-out test did not finish, so no gain is claimed."
         try:
             comparison = self._run(contenders, search)

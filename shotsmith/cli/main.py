@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from shotsmith.cli import bench, cache, compile, demo, evaluate, finetune, mine, predict, transfer
+from shotsmith.cli import bench, cache, compile, demo, evaluate, export, finetune, mine, predict, transfer
 from shotsmith.cli.terminal import say
 from shotsmith.errors import ShotsmithError
 
@@ -21,6 +21,7 @@ app.command("compile")(compile.command)
 app.command("mine")(mine.command)
 app.command("eval")(evaluate.command)
 app.command("predict")(predict.command)
+app.command("export")(export.command)
 app.command("transfer")(transfer.command)
 app.command("bench")(bench.command)
 app.command("finetune")(finetune.command)

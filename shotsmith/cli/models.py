@@ -55,7 +55,7 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
     if options.api_base:
         if not options.api_base.startswith(("http://", "https://")):
             raise InputError("--api-base must start with http:// or https://, as in http://localhost:8000/v1.")
-        model = model if _names_a_provider(model) else f"openai/{model}"
+        model = served_name(model)
         settings |= {"api_base": options.api_base, "model_type": "chat"}
         if re.match(r"https?://[^/]*@", options.api_base):  # DSPy's own client would look up the password as a host
             settings["engine"] = "litellm"
@@ -81,6 +81,15 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
     except (ValueError, LMError) as error:
         raise InputError(f"Cannot use the model {model!r}: {without_secrets(str(error), settings)}") from None
     return lm
+
+
+def served_name(model: str, provider: str = "openai") -> str:
+    """DSPy's name for a model that is reached by this provider's API, unless it names its own."""
+    return (
+        model
+        if not model.startswith(PREFIX) and _names_a_provider(model)
+        else f"{provider}/{model.removeprefix(PREFIX)}"
+    )
 
 
 def _names_a_provider(model: str) -> bool:

@@ -1,7 +1,7 @@
 """A folder that `compile` or `transfer` wrote, as a program again."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -80,6 +80,9 @@ class SavedResult:
     def settings(self) -> ModelSettings | None:
         """None for a set saved from Python. Release 0.1 recorded none, and its command's temperature was 0."""
         return self.spec.lm or (ModelSettings() if "task" in self.plan.origin else None)
+
+    def static(self) -> Self:
+        return replace(self, plan=self.plan.static())
 
     def apply(
         self, program: dspy.Module | None, *, embedder: Embedder | None = None, cache_dir: PathLike | None = None

@@ -51,7 +51,8 @@ def command(
             source.for_model(access.lm.model).replace(adapter=None).apply(task.program, cache_dir=options.cache_dir)
         )
         k = max(1, *(len(predictor.demos) for predictor in copied.predictors()))
-        test = HeldOutTest(task, split, access, contenders=2, votes=votes, k=k, seed=seed)
+        may_be_more = source != source.static() or source.origin.get("settings", {}).get("static") is False
+        test = HeldOutTest(task, split, access, contenders=2 + may_be_more, votes=votes, k=k, seed=seed)
         checks = checks or min(DEFAULT_CHECKS, test.checks_left or DEFAULT_CHECKS)
         search = verifier(task.metric, source, task.program, checks=checks, seed=seed, **access.as_keywords())
         estimate = (search.estimate(task.program, split.train) + test.estimate()).within(access.budget)

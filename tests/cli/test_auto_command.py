@@ -86,7 +86,13 @@ def test_transfer_refits_the_head_and_a_copy_leaves_it_out(shotsmith, headed):
 
         moved = shotsmith("transfer", "shotsmith-out", "rows.csv", *to, "--checks", 100, "--adapter", "plain", "--json")
         assert moved.json["calls"] == target.count
-        assert scores(moved.json["test"]) == {"no demos": 0, "random demos": 0, "copied": 0, "verified": 1}
+        assert scores(moved.json["test"]) == {
+            "no demos": 0,
+            "random demos": 0,
+            "copied": 0,
+            "static part": 0,
+            "verified": 1,
+        }
         again = shotsmith("eval", "rows.csv", "--exemplars", "shotsmith-transfer", *to, "--json").json
     assert (scores(again)["compiled"], again["calls"]) == (1, 0)
 
