@@ -1,7 +1,7 @@
-"""Is it worth moving demos from a small model, or better to search again on the target?
+"""Is it worth moving a plan from another model, or better to search again on the target?
 
-    python scripts/transfer_study.py trec --data-dir DATA --source HuggingFaceTB/SmolLM2-135M-Instruct \
-        --target HuggingFaceTB/SmolLM2-360M-Instruct
+    python scripts/transfer_study.py trec --data-dir DATA --source HuggingFaceTB/SmolLM2-360M-Instruct \
+        --target ibm-granite/granite-4.0-350m
 
 Every reply is cached, so an interrupted run resumes.
 """
@@ -15,12 +15,12 @@ import dspy
 import numpy as np
 from figures import in_percent
 
-from shotsmith import LocalLM, PlainAdapter, Race, compare, transfer
+from shotsmith import Auto, LocalLM, PlainAdapter, Race, compare, transfer
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.oracles.intervals import Interval, student_interval
 
-SOURCE_CHECKS, TRAIN_ROWS = 600, 600
-VERIFIED = "verified, 200 calls"
+SOURCE_CHECKS, TARGET_CHECKS, RACE_CHECKS, TRAIN_ROWS = 150, 100, 400, 600
+MOVED = f"`transfer`, {TARGET_CHECKS} calls"
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--test-size", type=int, default=300)
-    parser.add_argument("--k", type=int, default=4)
+    parser.add_argument("--k", type=int, default=6)
     arguments = parser.parse_args()
 
     task, k = get_task(arguments.task), arguments.k
@@ -42,23 +42,20 @@ def main() -> None:
     scores = defaultdict(list)
     for seed in range(arguments.seeds):
         rows = random.Random(seed).sample(train, len(train))[:TRAIN_ROWS]
-        found = Race(task.metric, k=k, checks=SOURCE_CHECKS, lm=source, seed=seed).compile(task.program(), rows)
-        programs = {
-            "copied": transfer(found, to=target),
-            VERIFIED: transfer(found, to=target, metric=task.metric, valset=rows, checks=200, seed=seed),
-        }
-        for checks in (200, 400):
-            search = Race(task.metric, k=k, checks=checks, lm=target, seed=seed)
-            programs[f"from scratch, {checks} calls"] = search.compile(task.program(), rows)
+        found = Auto(task.metric, k=k, checks=SOURCE_CHECKS, lm=source, seed=seed).compile(task.program(), rows)
+        programs = {MOVED: transfer(found, to=target, metric=task.metric, valset=rows, checks=TARGET_CHECKS, seed=seed)}
+        for kind, checks in ((Auto, TARGET_CHECKS), (Race, RACE_CHECKS)):
+            search = kind(task.metric, k=k, checks=checks, lm=target, seed=seed)
+            programs[f"`{kind.__name__}` from scratch, {checks} calls"] = search.compile(task.program(), rows)
         comparison = compare(programs, test, task.metric, lm=target)
         for name in programs:
             scores[name].append(comparison[name].score)
         print(f"Seed {seed}:", "; ".join(f"{name} {own[-1]:.1%}" for name, own in scores.items()), flush=True)
 
-    print("| On the target | Accuracy, with its 95% interval over seeds | Verified less this |\n| --- | --- | --- |")
+    print("| On the target | Accuracy, with its 95% interval over seeds | `transfer` less this |\n| --- | --- | --- |")
     for name, own in scores.items():
-        lead = student_interval([ours - theirs for ours, theirs in zip(scores[VERIFIED], own, strict=True)])
-        paired = "" if name == VERIFIED else in_percent(lead, "+")
+        lead = student_interval([ours - theirs for ours, theirs in zip(scores[MOVED], own, strict=True)])
+        paired = "" if name == MOVED else in_percent(lead, "+")
         accuracy = in_percent(Interval(*np.clip(student_interval(own), 0, 1)))
         print(f"| {name} | {accuracy} | {paired} |")
 
