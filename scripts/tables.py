@@ -13,12 +13,18 @@ from shotsmith.pages import PAGE_FILE
 
 DOCS = Path(__file__).parents[1] / "docs"
 TASKS = {"TREC": "trec", "SST-5": "sst5", "SUBJ": "subj"}
+MORE_TASKS = {"FPB": "fpb", "CLINC150": "clinc150"}
 REASONING = {"GSM8K": "gsm8k", "StrategyQA": "strategyqa", "FinQA": "finqa"}
-RACES = ("race@600", "race-no-probs@600")
+OURS = ("auto", "auto-no-probs", "auto-static", "race", "race-no-probs")
+DSPYS_BEST = ("bootstrap-rs@4800", "mipro@4800")
+RIVALS = {
+    "auto@150": ("no-model", "knn-fewshot", "race@600", *DSPYS_BEST),
+    "race@600": ("random", "bootstrap-rs@600", "mipro@600", "lens@1200", "promptpg@1200", "case@1200", *DSPYS_BEST),
+}
 
 
 def order(row: Summary) -> tuple[int, bool, str]:
-    return int(row.name.partition("@")[2] or 0), row.name not in ("zero-shot", *RACES), row.method
+    return int(row.name.partition("@")[2] or 0), row.method not in ("zero-shot", *OURS), row.method
 
 
 def accuracy(row: Summary | None) -> str:
@@ -48,7 +54,6 @@ def without_quotations(folder: Path) -> Results:
 
 
 def headline(panels: dict[str, Results]) -> None:
-    (DOCS / "headline.svg").write_text(plot_svg(panels), encoding="utf-8")
     summaries = [{row.name: row for row in results.summary()} for results in panels.values()]
     calls: dict[str, list[float]] = {}
     for row in sorted((row for each in summaries for row in each.values()), key=order):
@@ -60,10 +65,9 @@ def headline(panels: dict[str, Results]) -> None:
             for name, made in calls.items()
         ],
     )
-    for race in RACES:
-        others = [name for name in calls if name not in (*RACES, "zero-shot")]
-        rows = [[f"`{name}`", *(lead(results, race, name) for results in panels.values())] for name in others]
-        table([f"`{race}` less", *panels], rows)
+    for ours, rivals in RIVALS.items():
+        rows = [[f"`{name}`", *(lead(results, ours, name) for results in panels.values())] for name in rivals]
+        table([f"`{ours}` less", *panels], [row for row in rows if any(row[1:])])
 
 
 def feeder(panels: dict[str, Results]) -> None:
@@ -92,7 +96,9 @@ def reasoning(stored: dict[str, Results]) -> None:
 
 def main() -> None:
     stored = {path.parent.name: without_quotations(path.parent) for path in sorted(DOCS.glob(f"*/*/{RESULTS_FILE}"))}
-    headline({title: stored[task] for title, task in TASKS.items()})
+    figure = plot_svg({title: stored[task] for title, task in TASKS.items()})
+    (DOCS / "headline.svg").write_text(figure, encoding="utf-8")
+    headline({title: stored[task] for title, task in (TASKS | MORE_TASKS).items() if task in stored})
     feeder({title: stored[f"feeder-{task}"] for title, task in TASKS.items()})
     reasoning(stored)
 
