@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import dspy
 from dspy._vendor.lm15.providers import AnthropicLM, OpenAIChatLM
 from dspy._vendor.lm15.providers.base import HttpResponse
+from dspy._vendor.lm15.providers.common import multipart_form_body
 from dspy._vendor.lm15.serde import response_from_dict, response_to_dict
 from dspy._vendor.lm15.types import EFFORT_THINKING_BUDGETS
 from dspy.adapters.base import Prompt, prompt_to_openai_messages, user_message
@@ -25,9 +26,11 @@ from dspy.clients.call_context import adapter_fallback_scope as stream_progress
 from dspy.clients.call_result import CallResult, combine
 from dspy.clients.costs import estimate_cost
 from dspy.clients.engines.lm15_engine import LM15Engine
+from dspy.clients.errors import error_boundary
 from dspy.clients.execution import PreparedCall
 from dspy.clients.execution import _cached as cached_result
 from dspy.clients.execution import _store as cache_result
+from dspy.clients.lm15_boundary import repair_tool_arguments
 from dspy.clients.model_metadata import model_info, rate
 from dspy.clients.requests import build_request, generation_options
 from dspy.dsp.utils.settings import thread_local_overrides
@@ -89,6 +92,57 @@ def native_client(lm: dspy.BaseLM, request: Request, options: dict[str, Any]) ->
     """DSPy's own client, if that is what would send this request."""
     engine, _ = execution._engine(lm, PreparedCall(request, None, options, False, None, 1, False), False)
     return engine if isinstance(engine, LM15Engine) else None
+
+
+class Client:
+    """DSPy's connection to a provider, with its key and its errors, for what DSPy itself does not send."""
+
+    def __init__(self, engine: LM15Engine, request: Request) -> None:
+        self._engine, self._request = engine, request
+
+    @property
+    def account(self) -> LM15Engine:
+        """The same for requests that go to one model under one key."""
+        return self._engine
+
+    @property
+    def base_url(self) -> str:
+        return self._engine._target(self._request)[0].base_url.rstrip("/")
+
+    def payload(self, request: Request) -> tuple[str, dict[str, Any]]:
+        """The path and the body that the request would be sent with."""
+        with error_boundary(request.model):
+            provider, routed = self._engine._target(request)
+            sent, _ = provider._build(routed, stream=False)
+        body = {name: value for name, value in json.loads(sent.body).items() if name != "stream"}
+        return sent.url.removeprefix(self.base_url), body
+
+    def response(self, request: Request, status: int, body: Any) -> Response:
+        """What DSPy would make of this reply to the request, or raise."""
+        provider, routed = self._engine._target(request)
+        resp = HttpResponse(status, "", [], json.dumps(body).encode())  # `Failure` looks for it by this name
+        with error_boundary(request.model, unexpected=True):
+            if status >= 400:
+                raise provider._http_error(resp)
+            response = provider._finish_response(routed, provider.parse_response(routed, resp), provider.plan(routed))
+            return repair_tool_arguments(response)
+
+    def json(self, path: str, body: bytes | None = None, content_type: str = "application/json") -> Any:
+        """POST the body, or without one GET."""
+        with error_boundary(self._request.model, unexpected=True):
+            return json.loads(self._exchange(path, body, content_type))
+
+    def json_lines(self, path: str) -> list[Any]:
+        with error_boundary(self._request.model, unexpected=True):
+            return [json.loads(line) for line in self._exchange(path).splitlines() if line.strip()]
+
+    def _exchange(self, path: str, body: bytes | None = None, content_type: str = "application/json") -> bytes:
+        provider, url = self._engine._target(self._request)[0], self.base_url + path if path[0] == "/" else path
+        headers = {name.lower(): value for name, value in provider._headers().items()} | {"content-type": content_type}
+        resp = provider._send(provider._emit(method="POST" if body else "GET", url=url, headers=headers, body=body))
+        if resp.status >= 400:
+            raise provider._http_error(resp)
+        return resp.body
 
 
 def with_explicit_caching(config: Config) -> Config:

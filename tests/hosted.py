@@ -206,7 +206,8 @@ class _Handler(BaseHTTPRequestHandler):
             (server.cancel if action else server.work_on)(server.batches[name])
             return self.openai_batch(server.batches[name])
         if self.command == "GET":
-            return {"object": "list", "data": list(map(self.openai_batch, server.batches.values()))[::-1]}
+            listed = list(map(self.openai_batch, server.batches.values()))[::-1]
+            return {"object": "list", "data": listed, "has_more": False}
         asked = json.loads(self.data)
         lines = list(map(json.loads, server.files[asked["input_file_id"]].splitlines()))
         assert asked["completion_window"] == "24h" and len({line["body"]["model"] for line in lines}) == 1

@@ -104,6 +104,8 @@ def command(
         plan = f" ({run.chosen})" if run.chosen else ""
         output.say(f"{run.name}, seed {run.seed}: {run.score:.1%} after {run.calls:,} calls{plan}")
 
+    if options.batch:
+        raise InputError("bench compares methods whose many rounds a batch cannot keep. Leave out --batch.")
     with connected(options, chosen.max_tokens) as access:
         select_lm = None
         if select_model and access.budget:

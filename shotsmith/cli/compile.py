@@ -74,6 +74,7 @@ def run(
                 raise InputError("Only Auto rewrites instructions. Leave out --proposer, or --optimizer.")
             settings["proposer"] = writer
         search = _optimizer(optimizer, static, task.metric, checks, test.checks_left, settings | access.as_keywords())
+        search.most_waits -= test.waits
         estimate = (search.estimate(task.program, train) + test.estimate()).within(access.budget)
         if not may_start(estimate, options, access, folder):
             return

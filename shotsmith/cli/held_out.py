@@ -53,12 +53,17 @@ class HeldOutTest:
         self._checks_a_row = (2 + contenders) * votes
         self._sample = self._pool[: self._random.k]
         self._traces = self._random.estimate(task.program, self._pool)
-        each = self._cost_of(self._pool[:5]).expected
+        each = self._cost_of(self._pool[:5]).for_planning
         self._per_check = {name: getattr(each, name) / len(self._pool[:5]) for name in Cost.__slots__}
         affordable = checks_within(access.budget_in_force().limits, self._traces.expected, self._per_check)
         left = affordable - min(len(self.rows) * self._checks_a_row, affordable * _SHARE)
         self.checks_left: int | None = max(1, int(left)) if access.is_capped and affordable < math.inf else None
         """What the caps leave for the search, if they bind."""
+
+    @property
+    def waits(self) -> int:
+        """By batch: one for the test, and one if the random demos need traces."""
+        return 1 + bool(self._traces.calls)
 
     def estimate(self) -> Estimate:
         checks = self._checks_a_row

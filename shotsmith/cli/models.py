@@ -23,8 +23,9 @@ from shotsmith.oracles.estimate import Estimate, dry_runs
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import logging_only
 from shotsmith.oracles.refusals import require_a_cap
+from shotsmith.oracles.requests.batches.apis import require_batch_api
 from shotsmith.oracles.requests.budget import DEFAULT_CALLS, Budget
-from shotsmith.oracles.requests.pricing import Prices
+from shotsmith.oracles.requests.pricing import FLEX, Prices
 from shotsmith.oracles.requests.redaction import without_secrets
 from shotsmith.programs.adapters import ADAPTERS
 from shotsmith.programs.sampling import has_fixed_temperature
@@ -41,6 +42,8 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
     settings: dict[str, Any] = {"temperature": options.temperature if thinks else options.temperature or 0.0}
     if limit := options.max_tokens or (None if thinks else max_tokens):
         settings["max_tokens"] = limit
+    if options.flex and model.startswith((PREFIX, "anthropic/")):
+        raise InputError(f"{model} has no flex tier. Leave out --flex.")
     if model.startswith(PREFIX):
         if options.api_base:
             raise InputError(f"{model} runs in this process, so --api-base has no use. Name the server's model.")
@@ -65,6 +68,8 @@ def make_lm(options: ModelOptions, max_tokens: int | None = None) -> dspy.BaseLM
     elif model.startswith("hosted_vllm/") and not os.environ.get("HOSTED_VLLM_API_BASE"):
         # LiteLLM would send the rows to OpenAI's address.
         raise InputError(f"{model} is on a server of your own. Give its address with --api-base.")
+    if options.flex:
+        settings["service_tier"] = FLEX
     if options.timeout:
         settings["timeout"] = options.timeout
     if effort:
@@ -112,6 +117,8 @@ def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[
     if name and name not in ADAPTERS:
         raise InputError(f"--adapter is {options.adapter!r}. Choose one of {', '.join(ADAPTERS)}.")
     lm = make_lm(options, max_tokens)
+    if options.batch:
+        require_batch_api(lm, {})
     prices = {lm.model: _price(options.price)} if options.price else {}
     budget = Budget(calls=options.max_calls, usd=options.max_usd, seconds=options.max_seconds, prices=prices)
     threads = options.threads or (_LOCAL_THREADS if isinstance(lm, LocalLM) else 32)
@@ -120,7 +127,7 @@ def connected(options: ModelOptions, max_tokens: int | None = None) -> Iterator[
     # The command prints its reports, which say all that these loggers would.
     quiet = logging_only(logging.ERROR, "shotsmith", "dspy.clients.lm")
     with contextlib.closing(lm), dspy.context(adapter=adapter), quiet, dry_runs(options.dry_run):
-        yield Access(lm, budget, options.cache_dir, threads, options.patience)
+        yield Access(lm, budget, options.cache_dir, threads, options.patience, batch=options.batch)
 
 
 def second_model(options: ModelOptions, max_tokens: int | None, budget: Budget, price_option: str) -> dspy.BaseLM:

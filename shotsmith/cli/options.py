@@ -61,6 +61,10 @@ class ModelOptions:
     price: Annotated[str | None, Option(metavar="IN,OUT", help="Dollars a million input and output tokens.")] = None
     threads: Annotated[int | None, Option(min=1, help="Requests in flight.  [default: 32, or 64 for local/]")] = None
     patience: Annotated[float, Option(min=0, help="Seconds of failures after which the run gives up.")] = 60.0
+    batch: Annotated[
+        bool, Option("--batch", help="Use OpenAI's or Anthropic's batch API: half the price, and waits of hours.")
+    ] = False
+    flex: Annotated[bool, Option("--flex", help="Use OpenAI's flex tier: half the price, and slower replies.")] = False
     cache_dir: CacheDir = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the estimate and send nothing.")] = False
     as_json: AsJson = False

@@ -55,6 +55,7 @@ def command(
         test = HeldOutTest(task, split, access, contenders=2 + may_be_more, votes=votes, k=k, seed=seed)
         checks = checks or min(DEFAULT_CHECKS, test.checks_left or DEFAULT_CHECKS)
         search = verifier(task.metric, source, task.program, checks=checks, seed=seed, **access.as_keywords())
+        search.most_waits -= test.waits
         estimate = (search.estimate(task.program, split.train) + test.estimate()).within(access.budget)
         if not may_start(estimate, options, access, folder):
             return

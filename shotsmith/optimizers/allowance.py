@@ -20,6 +20,8 @@ class Allowance:
     """The checks kept for the confirmation."""
     share: float = 0.0
     """The same, as a share of each cap."""
+    rounds: float = math.inf
+    """How many times the search may wait for a batch."""
 
     def for_search(self, done: int, affordable: float) -> float:
         left = self.limit - self.reserve - done

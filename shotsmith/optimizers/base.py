@@ -62,6 +62,7 @@ class Optimizer(Teleprompter):
         retriever: Pick demos for each query from the sets or the pool that the optimizer kept.
         patience: Seconds of failures alone after which a run gives up.
         progress: Whether to show a progress bar.
+        batch: Send through OpenAI's or Anthropic's batch API, at half the price, in a few wide rounds.
     """
 
     metric: Callable[..., Any]
@@ -80,12 +81,15 @@ class Optimizer(Teleprompter):
     retriever: Method | None = None
     patience: float = 60.0
     progress: bool = True
+    batch: bool = False
 
     default_checks: ClassVar[float] = math.inf
     """What a run plans for with no `checks` and no budget. A search that has such a figure follows a budget."""
     usual_k: ClassVar[int] = 5
     """The size of a set where `k` is None."""
     confirms: ClassVar[bool] = True
+    most_waits = 5
+    """For batches, in a compile of one predictor."""
     validation_size = 0
     """The most rows that the search checks its candidates on."""
 
@@ -166,7 +170,7 @@ class Optimizer(Teleprompter):
 
     @property
     def access(self) -> Access:
-        return Access(self.lm, self.budget, self.cache_dir, self.num_threads, self.patience, self.progress)
+        return Access(self.lm, self.budget, self.cache_dir, self.num_threads, self.patience, self.progress, self.batch)
 
     @property
     def _fewest_demos(self) -> int:
@@ -225,13 +229,21 @@ class Optimizer(Teleprompter):
 
         search, affordable = divide(0), math.inf
         if self.access.is_capped and self.confirms:
-            each = self._cost(problem, search._replace(expected=1)).expected
+            each = self._cost(problem, search._replace(expected=1)).for_planning
             affordable = checks_within(self.access.budgets.left(), Cost(), dataclasses.asdict(each))
         follows = not self.checks and max(self.default_checks, affordable) < math.inf
         limit = self.checks or (MOST_CHECKS if follows else self.default_checks)
         planned = min(limit, affordable) if follows else limit
+        if self.batch:
+            limit = planned  # no wait is spent on learning what a check costs
+            if follows and affordable < search.expected and self.access.budgets.bounds_tokens:
+                problem.notes.append(
+                    "A batch is reserved at its worst case, so part of the cap goes unspent. "
+                    "A low max_tokens would leave room for more checks."
+                )
+        rounds = self.most_waits - self.confirms if self.batch else math.inf
         if not self.confirms:
-            return search, Allowance(limit)
+            return search, Allowance(limit, rounds=rounds)
 
         search = divide(min(planned, confirmation.checks_with_confirmation(search.expected)))
         rows = len(problem.set_aside) or min(confirmation.REUSED_ROWS, len(problem.validation))
@@ -241,7 +253,7 @@ class Optimizer(Teleprompter):
         whole = search._replace(expected=int(min(search.expected + reserve, planned)), most=search.most + reserve)
         # Half a check less, so that rounding cannot take a call from the search.
         share = min(confirmation.MOST_SHARE, max(0, reserve - 0.5) / max(1, min(whole.expected, affordable)))
-        return whole, Allowance(limit, follows, reserve, share)
+        return whole, Allowance(limit, follows, reserve, share, rounds)
 
     def _cost(self, problem: Problem, workload: Workload) -> Estimate:
         return cost_of_checks(problem, workload, self.metric, self.access).times(workload.expected, workload.most)

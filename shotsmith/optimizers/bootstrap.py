@@ -23,6 +23,7 @@ ATTEMPTS_PER_TRACE = 3
 """Bootstrapping gives up after trying this many rows for each one wanted."""
 ATTEMPTS_PER_DEMO = 9
 """While there are too few traces for even one set, it goes on to this many for each demo of a set."""
+_LEAST_BATCH = 24
 
 
 @dataclass
@@ -76,6 +77,9 @@ class Teacher:
         pending = [each for each, _ in self._untried(exemplars)][: max(0, int(attempts) - self.attempts)]
         while pending and (lacking := wanted - sum(each.complete for each in exemplars)) > 0:
             size = math.ceil(lacking * (self.attempts + 1) / (self._succeeded + 1))
+            if self._evaluate.by_batch:  # one wait, with rows to spare
+                self.complete(pending[: max(2 * size, _LEAST_BATCH)])
+                return
             self.complete(pending[:size])
             pending = pending[size:]
 

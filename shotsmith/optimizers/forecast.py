@@ -1,6 +1,7 @@
 """The cost of a job's checks, before it starts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import dspy
@@ -73,6 +74,6 @@ def cost_of_checks(problem: Problem, workload: Workload, metric: Callable[..., A
         teacher = clone(problem.teacher)
         for predictor in all_predictors(teacher):
             predictor.lm = predictor.lm or access.lm
-        others.append(cost_on_row(teacher, largest, metric, Access(budget=access.budget)))
+        others.append(cost_on_row(teacher, largest, metric, replace(access, lm=None)))
     upper = Cost(*(max(getattr(one.upper, name) for one in (each, *others)) for name in Cost.__slots__))
-    return Estimate(each.expected, upper, all(one.priced for one in (each, *others)), each.notes)
+    return replace(each, upper=upper, priced=all(one.priced for one in (each, *others)))

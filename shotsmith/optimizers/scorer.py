@@ -53,6 +53,8 @@ class Scorer:
         self._extremes = (0.0, 0.0)
         self._last_batch = (Cost(), 0)
         self._beside = Cost()
+        self.rounds_left = allowance.rounds
+        """Infinite unless checks go by batch. A round counts even if it is cached, so that a rerun plans the same."""
         self._held_back = 0
 
     def __call__(self, checks: Sequence[tuple[Plan, Row]]) -> Scores:
@@ -70,6 +72,7 @@ class Scorer:
                 by_plan[id(plan)][row.key] = self._read(outcome, row)
 
             before = self._evaluator.asked
+            self.rounds_left -= 1
             self._evaluator.run([Check(variants[id(plan)], row) for plan, row in new], record)
             self._last_batch = (self._evaluator.asked - before, len(new))
         found = [by_plan[id(plan)][row.key] for plan, row in checks]
@@ -108,6 +111,7 @@ class Scorer:
 
     def trace(self, rows: Sequence[Row], record: Callable[[int, Outcome], None]) -> None:
         """Run the teacher on each row, and `record` its traced outcome by the row's index."""
+        self.rounds_left -= bool(rows)
         self._evaluator.run([Check(self._teacher, row) for row in rows], record, traced=True)
 
     def traced(self, plan: Plan, rows: Sequence[Row]) -> list[Outcome]:
@@ -131,6 +135,7 @@ class Scorer:
         self._settings[name], self._variants = logprob_settings(lm), {}
         if not self._settings[name]:
             return
+        self.rounds_left -= 1
         try:
             # A run of its own, since a refusal ends a run. Its reply is cached for this one.
             with Evaluator.open(metric, dataclasses.replace(self.access, progress=False), "") as trial:
@@ -182,6 +187,10 @@ class Scorer:
             yield
         except BudgetExhaustedError:
             self._evaluator.exhausted = True
+
+    @property
+    def by_batch(self) -> bool:
+        return self.access.batch
 
     @property
     def follows_budget(self) -> bool:

@@ -16,7 +16,7 @@ from shotsmith.oracles.trace import name_predictors
 from shotsmith.programs.content import content_key, demo_tokens
 from shotsmith.programs.marking_predict import MarkingPredict
 from shotsmith.programs.prompt_cache import LEAST_TOKENS
-from shotsmith.programs.structure import DemosByPredictor, clone, modules_of, with_demos
+from shotsmith.programs.structure import DemosByPredictor, bare_predictor, clone, modules_of, with_demos
 
 
 class Variant:
@@ -37,6 +37,11 @@ class Variant:
         program = with_demos(self.base, self.demos)
         name_predictors(program)
         return program, any(isinstance(module, dspy.BestOfN | dspy.Refine) for module in modules_of(program))
+
+    @cached_property
+    def is_bare(self) -> bool:
+        """Whether it is one predictor, with none of the user's code."""
+        return bare_predictor(self.base) is not None
 
     @cached_property
     def marks_demos(self) -> bool:

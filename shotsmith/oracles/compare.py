@@ -20,6 +20,7 @@ from shotsmith.oracles.evaluator import Access, Evaluator
 from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
 from shotsmith.oracles.metric import filled
 from shotsmith.oracles.refusals import check_metric_can_read, refuse_if_uncapped
+from shotsmith.oracles.requests.batches.sender import MOST_LINES
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.oracles.spending import Spending
 from shotsmith.oracles.tracking import traced_only_with
@@ -152,12 +153,14 @@ def compare(
     num_threads: int = 32,
     patience: float = 60.0,
     progress: bool = True,
+    batch: bool = False,
 ) -> Comparison:
     """Score each program on `testset`, with 95% intervals, and each one's paired gain over the first.
 
     A row is never among its own demos. If the budget runs out, the scores are for the rows that all programs answered.
     """
-    return run_comparison(programs, testset, metric, Access(lm, budget, cache_dir, num_threads, patience, progress))
+    access = Access(lm, budget, cache_dir, num_threads, patience, progress, batch)
+    return run_comparison(programs, testset, metric, access)
 
 
 @traced_only_with("log_traces_from_eval")
@@ -173,7 +176,7 @@ def run_comparison(
     inputs: dict[str, dict[str, dict[str, Any]]] = {}
     with Evaluator.open(metric, access, "Scoring", total) as evaluator:
         variants = {name: evaluator.admit(program) for name, program in programs.items()}
-        for wave in _schedule(list(programs), len(rows)):
+        for wave in _schedule(list(programs), len(rows), MOST_LINES if access.batch else _WAVE):
 
             def record(index: int, outcome: Outcome, wave: list[tuple[str, int]] = wave) -> None:
                 name, row = wave[index]
@@ -196,12 +199,12 @@ def run_comparison(
     return comparison
 
 
-def _schedule(names: list[str], rows: int) -> Iterator[list[tuple[str, int]]]:
+def _schedule(names: list[str], rows: int, width: int) -> Iterator[list[tuple[str, int]]]:
     """Waves of (program, row), such that a run cut anywhere has scored a random sample of rows with every program."""
     order = np.random.default_rng(0).permutation(rows).tolist()
     done = 0
     while done < rows:
-        wave, end = [], min(rows, done + _WAVE)
+        wave, end = [], min(rows, done + width)
         while done < end:
             block = order[done : done + min(_BLOCK, 1 + done // 4)]  # a cut wastes at most a block
             wave += [(name, row) for name in names for row in block]

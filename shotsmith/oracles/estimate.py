@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_origin
 
 import dspy
@@ -17,9 +17,11 @@ from shotsmith.data.rows import Row
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.metric import Metric
 from shotsmith.oracles.progress import dollars
+from shotsmith.oracles.requests.batches.apis import takes_batches
 from shotsmith.oracles.requests.budget import Budget, BudgetExhaustedError, Cost
+from shotsmith.oracles.requests.cache import as_json
 from shotsmith.oracles.requests.meter import Route, metering
-from shotsmith.oracles.requests.pricing import Prices
+from shotsmith.oracles.requests.pricing import DEFAULT_MAX_TOKENS, Prices, in_batch
 from shotsmith.oracles.requests.scope import RequestLog, Scope, current_scope
 from shotsmith.oracles.requests.sender import Sender
 from shotsmith.oracles.requests.threads import in_background
@@ -47,6 +49,13 @@ class Estimate:
     upper: Cost = field(default_factory=Cost)
     priced: bool = True
     notes: tuple[str, ...] = ()
+    reserved: Cost = field(default_factory=Cost)
+    """What the expected requests take of a cap while they wait in a batch."""
+
+    @property
+    def for_planning(self) -> Cost:
+        """What they need of a cap, if the last batch is to fit whole. A batch has at most half of a run's checks."""
+        return self.expected + Cost(0, self.reserved.tokens // 2, self.reserved.usd / 2)
 
     @property
     def calls(self) -> int:
@@ -62,10 +71,12 @@ class Estimate:
 
     def __add__(self, other: "Estimate") -> "Estimate":
         notes = tuple(dict.fromkeys(self.notes + other.notes))
-        return Estimate(self.expected + other.expected, self.upper + other.upper, self.priced and other.priced, notes)
+        priced, reserved = self.priced and other.priced, self.reserved + other.reserved
+        return Estimate(self.expected + other.expected, self.upper + other.upper, priced, notes, reserved)
 
     def times(self, expected_checks: int, most_checks: int) -> "Estimate":
-        return Estimate(self.expected * expected_checks, self.upper * most_checks, self.priced, self.notes)
+        expected, reserved = self.expected * expected_checks, self.reserved * expected_checks
+        return replace(self, expected=expected, upper=self.upper * most_checks, reserved=reserved)
 
     def within(self, budget: Budget | None) -> "Estimate":
         """Cut down to what this budget, and those open around it, still let through."""
@@ -105,6 +116,7 @@ class _DryRun(_dspy.BaseCallback):
         self.estimate = Estimate()
         self.log = RequestLog()
         self._row, self._prices, self._sharing = row, access.budgets.prices, sharing
+        self._batch = access.batch
         self._contexts: dict[str, Any] = {}
         self._lock = threading.Lock()
 
@@ -140,8 +152,13 @@ class _DryRun(_dspy.BaseCallback):
         written = round(cached / self._sharing)
         usual = prices.plain(given, made, written=written, read=cached - written)
         upper = prices.plain(given, request.config.max_tokens or longest, written=cached) * attempts
+        reserved = Cost()
+        if self._batch and takes_batches(lm, {}):
+            limit = replace(request.config, max_tokens=request.config.max_tokens or DEFAULT_MAX_TOKENS)
+            reserved = prices.worst(replace(request, config=limit), as_json(request))
+            usual, upper, reserved = map(in_batch, (usual, upper, reserved))
         with self._lock:
-            self.estimate += Estimate(usual * samples, upper * samples, prices.known)
+            self.estimate += Estimate(usual * samples, upper * samples, prices.known, (), reserved * samples)
         if self.estimate.calls > _LONGEST_DRY_RUN or self.log.refusal:
             raise BudgetExhaustedError
 
@@ -286,4 +303,4 @@ def cost_of_a_check(
     """Expected from the median of some typical checks, and bounded by the largest."""
     usual = sorted((cost_on_row(*check, metric, access, sharing) for check in typical), key=lambda each: each.tokens)
     middle, worst = usual[len(usual) // 2], cost_on_row(*largest, metric, access, sharing)
-    return Estimate(middle.expected, worst.upper, worst.priced, worst.notes)
+    return replace(worst, expected=middle.expected, reserved=middle.reserved)

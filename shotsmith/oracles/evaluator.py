@@ -17,6 +17,10 @@ from shotsmith.errors import InputError, ShotsmithError, require_whole
 from shotsmith.oracles.checks import Check, Outcome, Variant, writers_first
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
+from shotsmith.oracles.requests.batches.apis import require_batch_api
+from shotsmith.oracles.requests.batches.journal import Journal
+from shotsmith.oracles.requests.batches.round import MOST_WAITING, Round
+from shotsmith.oracles.requests.batches.sender import BatchSender
 from shotsmith.oracles.requests.budget import (
     DEFAULT_CALLS,
     Budget,
@@ -39,7 +43,7 @@ from shotsmith.programs.headed_predict import HeadedPredict
 from shotsmith.programs.marking_predict import mark_for
 from shotsmith.programs.sampling import Sampling
 from shotsmith.programs.structure import all_predictors, clone, run_program, sole_predictor
-from shotsmith.storage import PathLike
+from shotsmith.storage import PathLike, cache_folder
 
 _TIMEOUT = 120.0
 _HISTORY = 100  # of a run's calls are left for dspy.inspect_history
@@ -55,6 +59,7 @@ class Access:
     num_threads: int = 32
     patience: float = 60.0
     progress: bool = True
+    batch: bool = False
 
     def __post_init__(self) -> None:
         if self.lm is not None and not isinstance(self.lm, dspy.BaseLM):
@@ -64,6 +69,8 @@ class Access:
         require_whole(1, num_threads=self.num_threads)
         if not (is_amount(self.patience) or self.patience == math.inf):
             raise InputError(f"patience is {self.patience!r}. Give a number of seconds, 0 or more.")
+        if not isinstance(self.batch, bool):
+            raise InputError(f"batch is {self.batch!r}. Give True or False.")
 
     def as_keywords(self) -> dict[str, Any]:
         """The arguments that give an optimizer this access."""
@@ -107,6 +114,7 @@ class Evaluator:
     def __init__(self, metric: Callable[..., Any], access: Access, cache: ReplyCache) -> None:
         self.access, self.cache, self.budget = access, cache, access.budget_in_force()
         self.sender = Sender(access.num_threads, access.patience, _TIMEOUT)
+        self.batches = BatchSender(self.sender, Journal(cache_folder(access.cache_dir)))
         self.total = InternalBudget()
         """It counts the run's requests, with those of any run inside it."""
         self.room = current_scope().budgets.plus(self.budget).left()
@@ -184,6 +192,8 @@ class Evaluator:
             if used := lm or dspy.settings.lm:
                 self._endpoint(used)  # an unknown price is refused before any call
                 _meter().expect(used)
+                if self.access.batch and not own_models:
+                    require_batch_api(used, predictor.config)
             mark_for(predictor, used)
             predictor.lm = lm and lm.copy()  # which has no history, for wrappers that deep-copy the predictor
         demos = {name: list(predictor.demos) for name, predictor in base.named_predictors()}
@@ -204,12 +214,14 @@ class Evaluator:
         outcomes: dict[int, Outcome] = {}
         judged, judging = 0, threading.Lock()
         sharing = Counter(check.variant for check, known in zip(checks, recalled, strict=True) if not known)
-        order = writers_first(checks)
+        order = range(len(checks)) if self.access.batch else writers_first(checks)
+        batched = self._round(checks) if self.access.batch and checks else None
 
         def work(place: int) -> None:
             nonlocal judged
             index = order[place]
-            log = RequestLog(reused=sharing[checks[index].variant] > 1)
+            variant = checks[index].variant
+            log = RequestLog(reused=sharing[variant] > 1, round=batched, place=place, may_start_again=variant.is_bare)
             outcomes[index], keys = self._check(checks[index], meter, log, recalled[index], traced)
             self.checks += 1
             if (alias := aliases[index]) and len(keys) == 1:
@@ -220,7 +232,9 @@ class Evaluator:
                     judged += 1
 
         try:
-            self._workers.run_all(work, len(checks), max(0.0, meter.budgets.seconds_left()) + GRACE_SECONDS)
+            (batched or self._workers).run_all(
+                work, len(checks), max(0.0, meter.budgets.seconds_left()) + GRACE_SECONDS
+            )
         finally:
             for index, outcome in sorted(outcomes.copy().items()):
                 record(index, outcome)
@@ -233,6 +247,12 @@ class Evaluator:
             _dspy.trim_history(self._history_start, _HISTORY)
         if len(outcomes) < len(checks):
             raise BudgetExhaustedError
+
+    def _round(self, checks: Sequence[Check]) -> Round:
+        """So few checks wait at once that a cap on calls is not all spent on their first steps."""
+        steps = len(all_predictors(checks[0].variant.base))
+        affordable = _meter().budgets.left().get("calls", math.inf) / steps
+        return Round(self.batches, self.cache, self.access.num_threads, max(1, int(min(MOST_WAITING, affordable))))
 
     def outcomes(self, checks: Sequence[Check], *, traced: bool = False) -> list[Outcome]:
         """`run`, for a caller with no use for half a batch."""
@@ -273,6 +293,7 @@ class Evaluator:
         try:
             with _dspy.handing_down(Scope(meter, log)):
                 outcome = recalled or self._predict(check._replace(row=row), log, observer)
+                log.may_start_again = False
                 keys, replies = list(log.replies), outcome.replies or list(log.replies.values())
                 outcome = outcome if outcome.unanswerable else self._score(row, outcome, log, observer)
                 return outcome._replace(replies=replies), keys

@@ -13,6 +13,7 @@ from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.compare import cost_on_rows
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.evaluator import Access, Evaluator
+from shotsmith.oracles.requests.batches.sender import MOST_LINES
 from shotsmith.oracles.spending import Spending
 from shotsmith.programs.confidence import confidence_of
 from shotsmith.programs.content import json_form
@@ -77,12 +78,13 @@ class Predictions:
 
         with Evaluator.open(_unscored, access, "Predicting", len(rows), goes_on_after) as evaluator:
             variant = evaluator.admit(self._program)
-            for start in range(0, len(rows), _WAVE):
+            width = MOST_LINES if access.batch else _WAVE
+            for start in range(0, len(rows), width):
 
                 def record(index: int, outcome: Outcome, start: int = start) -> None:
                     self._found[rows[start + index].key] = Predicted.of(outcome, types)
 
-                evaluator.run([Check(variant, row) for row in rows[start : start + _WAVE]], record)
+                evaluator.run([Check(variant, row) for row in rows[start : start + width]], record)
         self.spending.account_for(evaluator)
 
 

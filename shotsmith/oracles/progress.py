@@ -24,11 +24,12 @@ def progress_bar(title: str, evaluator: Any, *, shown: bool) -> Iterator[None]:
     def render() -> Table:
         paid, hits = evaluator.total.paid, evaluator.cache.hits
         spent = dollars(None if evaluator.sender.unpriced else paid.usd)
+        waiting = f", waiting for a batch of {lines:,}" if (lines := evaluator.batches.waiting_for) else ""
         line = Table.grid(padding=(0, 1))
         line.add_row(
             Text(title),
             ProgressBar(total=evaluator.expected_checks, completed=evaluator.checks, width=16),
-            Text(f"{paid.calls:,} calls, {hits:,} cache hits, {spent}, {evaluator.seconds:.0f} s"),
+            Text(f"{paid.calls:,} calls, {hits:,} cache hits, {spent}, {evaluator.seconds:.0f} s{waiting}"),
         )
         return line
 

@@ -26,6 +26,8 @@ class Spending:
     needed: int = 0
     """Distinct requests, cached or not: what a clean run with an empty cache would send."""
     failed: int = 0
+    waits: int = 0
+    """Times that the run waited for a batch."""
     checks: int = 0
     tokens: int = 0
     usd: float | None = 0.0
@@ -44,6 +46,7 @@ class Spending:
         self.calls, self.tokens, self.usd = sent.calls, sent.tokens, None if sender.unpriced else sent.usd
         self.cached, self.needed, self.failed = evaluator.cache.hits, evaluator.asked.calls, sender.failed
         self.checks, self.seconds, self.unanswerable = evaluator.checks, evaluator.seconds, dict(evaluator.unanswerable)
+        self.waits = evaluator.total.waits
         self.notes += [f"{error}. Such checks count as wrong." for error in evaluator.errors.values()]
         if self.unanswerable.get(UNPARSABLE, 0) > self.checks / 2:
             self.notes.append(
@@ -63,7 +66,7 @@ class Spending:
     def cost_line(self) -> str:
         return (
             f"Cost: {self.calls:,} calls, {self.cached:,} cache hits, {self.tokens:,} tokens, {dollars(self.usd)}, "
-            f"{self.seconds:.0f} s."
+            f"{self.seconds:.0f} s.{f' Waits for batches: {self.waits}.' if self.waits else ''}"
         )
 
     def closing_lines(self) -> list[str]:

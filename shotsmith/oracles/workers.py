@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from shotsmith.oracles.requests.threads import raise_earliest
+
 
 class Workers:
     """Up to `most` threads, kept between batches: starting one and opening its cache connection costs a request's CPU.
@@ -51,8 +53,7 @@ class Workers:
                 self._unfinished -= ended.acquire(timeout=wait)
         finally:
             over.set()
-        if errors:
-            raise min(errors.copy().items(), key=lambda entry: (not isinstance(entry[1], Exception), entry[0]))[1]
+        raise_earliest(errors)
 
     def close(self) -> None:
         for _ in self._threads:

@@ -130,13 +130,19 @@ def counterparts(names: Sequence[str], program: dspy.Module) -> dict[str, str]:
     return dict(zip(names, own if by_order else names, strict=True))
 
 
-def sole_predictor(program: dspy.Module) -> dspy.Predict | None:
-    """The predictor, if the program is nothing but a `Predict` or a `ChainOfThought`."""
+def bare_predictor(program: dspy.Module) -> dspy.Predict | None:
+    """The predictor, if the program is nothing but a `Predict` or a `ChainOfThought`, under any plan."""
     if "forward" in vars(program):  # DSPy's KNNFewShot replaces it
         return None
     if type(program) is dspy.ChainOfThought:
         program = program.predict
-    return program if type(program) in (dspy.Predict, MarkingPredict) else None
+    return program if getattr(program, "plain_class", type(program)) is dspy.Predict else None
+
+
+def sole_predictor(program: dspy.Module) -> dspy.Predict | None:
+    """The bare predictor, if its prompt and its answer are plain DSPy's."""
+    predictor = bare_predictor(program)
+    return predictor if type(predictor) in (dspy.Predict, MarkingPredict) else None
 
 
 def answer_fields(signature: type[dspy.Signature]) -> list[str]:

@@ -35,6 +35,7 @@ _WORTH_A_RACE = 60  # checks
 _CHOOSING = (200, 400)  # checks: a head still gains from each of the first, and little past the second
 _CHOOSING_SHARE = 0.4  # of the checks, where a race may follow
 _PLAYOFF_ROWS = 40
+_RACE_ROUNDS = 2  # at the least, with its playoff
 # Unasked, the task's own model rewrites instructions only with so many checks for the search, and rows to check on.
 _WORTH_REWRITING, _WORTH_REWRITING_BESIDE_A_HEAD, _FEWEST_ROWS_TO_REWRITE = 300, 600, 30
 _SETS_UNDER_TEXTS = 3
@@ -122,9 +123,11 @@ class Auto(Race):
 
         own_instructions = problem.blank.instructions
         if lm:
+            rounds = evaluate.rounds_left  # rewriting was asked for, and its waits for batches come on top
             for plan in self._rewrite(lm, pool, problem, evaluate):
                 ranking = [plan] if plan.instructions != own_instructions else ranking
                 yield ranking
+            evaluate.rounds_left = rounds
         if self.static:
             is_rewritten = problem.blank.instructions != own_instructions
             for ranking in self._race_static(pool, problem, evaluate, rng, is_rewritten):
@@ -138,6 +141,8 @@ class Auto(Race):
             findings.chose(standing, [each.plan for each in prompts])
             race_pays = standing.race_pays and not self.retriever
             yield ranking
+        if race_pays and evaluate.rounds_left < _RACE_ROUNDS:
+            return
         if not (race_pays and evaluate.checks_left() >= _WORTH_A_RACE):
             spent = evaluate.checks_left() < _WORTH_A_RACE
             problem.stop_reason = "settled" if not spent else "budget" if evaluate.follows_budget else "complete"
@@ -151,7 +156,7 @@ class Auto(Race):
 
     def _proposer(self, problem: Problem) -> dspy.BaseLM | None:
         """The model that rewrites this problem's instructions, if any does."""
-        if self.proposer is not None:
+        if self.proposer is not None or self.batch:
             return self.proposer or None
         least = _WORTH_REWRITING_BESIDE_A_HEAD if problem.labels and not self.static else _WORTH_REWRITING
         if problem.search_checks < least or len(problem.validation) < _FEWEST_ROWS_TO_REWRITE or not find_spec("gepa"):
@@ -224,6 +229,11 @@ class Auto(Race):
 
         left = evaluate.checks_left()
         least, most = _CHOOSING if headed else (2 * _WORTH_A_RACE, left)
+        rounds = max(1, evaluate.rounds_left)
+        if not headed and rounds > _RACE_ROUNDS:
+            rounds = max(1, rounds - _RACE_ROUNDS - 1)
+        elif self.batch:  # no race will follow
+            least = most
         checks = int(min(left, most, max(least, _CHOOSING_SHARE * left)))
         places = {row.key: place for place, row in enumerate(rows)}
         listed = [
@@ -231,7 +241,7 @@ class Auto(Race):
             for each in prompts
         ]
         items = range(len(problem.train) if problem.valset_given else 0, len(rows))
-        return search(listed, items, check, checks, headed.heads if headed else None, rng)
+        return search(listed, items, check, checks, headed.heads if headed else None, rng, rounds)
 
     @staticmethod
     def _plans(

@@ -64,7 +64,8 @@ def candidates(
     yield Candidate("none", problem.blank)
     if not exact_size and len(many := pool.random_set(rng, min(MANY * k, len(pool)))) >= 2 * k:
         yield showing("many", many)
-    if len(everything) == len(rows) and _FEWEST_TO_MINE <= len(rows) <= _MINING_SHARE * evaluate.checks_left():
+    may_mine = len(everything) == len(rows) and not evaluate.by_batch
+    if may_mine and _FEWEST_TO_MINE <= len(rows) <= _MINING_SHARE * evaluate.checks_left():
         on_all_rows = copy.copy(problem)
         on_all_rows.train = rows
         miner = Miner(on_all_rows, evaluate, Mining())

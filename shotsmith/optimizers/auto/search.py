@@ -67,6 +67,7 @@ def search(
     checks: int,
     heads: Heads | None,
     rng: np.random.Generator,
+    most_rounds: float = math.inf,
 ) -> Iterator[Standing]:
     """Spend at most `checks`, and yield the standing after each round that leaves something to rank.
 
@@ -82,7 +83,7 @@ def search(
     judged: dict[int, dict[HeadKind, Judgement]] = {}
     dropped: list[tuple[int, HeadKind]] = []
     done = spent = 0
-    for width, count in schedule(len(racing), len(order), checks, fits=heads is not None):
+    for width, count in schedule(len(racing), len(order), checks, fits=heads is not None, most_rounds=most_rounds):
         racing = racing[:width]
         trials = [(prompt, row) for prompt in racing for row in order[done:count]]
         for (prompt, row), reply in zip(trials, check(trials), strict=True):
@@ -108,13 +109,15 @@ def search(
         yield Standing(ranked, parts, pays, {prompt: dict(given) for prompt, given in replies.items()}, spent)
 
 
-def schedule(prompts: int, items: int, checks: int, *, fits: bool) -> Iterator[tuple[int, int]]:
+def schedule(
+    prompts: int, items: int, checks: int, *, fits: bool, most_rounds: float = math.inf
+) -> Iterator[tuple[int, int]]:
     """For each round, how many prompts go on, and how many items each has had by its end.
 
     Where a head is fitted, the last round is the winner's alone, since its head gains from every reply.
     """
     last = 1 if fits else min(2, prompts)
-    rounds = min(_MOST_ROUNDS, 1 + math.ceil(math.log2(prompts / last)))
+    rounds = int(min(_MOST_ROUNDS, most_rounds, 1 + math.ceil(math.log2(prompts / last))))
     done = 0
     for number, width in enumerate(np.geomspace(prompts, last, rounds).round().astype(int).tolist()):
         left = rounds - number

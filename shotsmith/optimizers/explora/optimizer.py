@@ -1,5 +1,6 @@
 """EXPLORA as a DSPy optimizer."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -69,7 +70,9 @@ class Explora(Optimizer):
             problem.embed(problem.validation[:1])  # first, so that a wrong one costs no calls
         if pool.fill(problem.k, most=self.pool_size, most_traced=_TRACES_PER_DEMO * problem.k):
             problem.stop_reason = "budget"
-        if self.embedder == DEFAULT_ENCODER:  # It takes seconds to load. One check shows first if the model answers.
+        if (
+            self.embedder == DEFAULT_ENCODER and not self.batch
+        ):  # One check shows if the model answers, before it loads.
             pool([((), 0)])
         vectors = problem.embed([each.row for each in pool.exemplars])
         drawn = draw_candidates(
@@ -77,7 +80,11 @@ class Explora(Optimizer):
         )
         subsets = list(dict.fromkeys(map(pool.covering, drawn)))
         similarity = vectors @ problem.embed(problem.validation).T
-        for best in explora(pool, subsets, similarity, top=self.top, others=self.others, rounds=self.rounds, rng=rng):
+        fits = max(0, evaluate.rounds_left - 1)
+        swaps = max(1, math.ceil(self.rounds / max(1, fits)))
+        for best in explora(
+            pool, subsets, similarity, top=self.top, others=self.others, rounds=self.rounds, fits=fits, rng=rng
+        ):
             yield best
-            if (1 + self.others) * len(problem.validation) > evaluate.checks_left():
+            if (swaps + self.others) * len(problem.validation) > evaluate.checks_left():
                 return

@@ -55,12 +55,14 @@ def explora(
     top: int = 10,
     others: int = 5,
     rounds: int = 10,
+    fits: float = math.inf,
     rng: np.random.Generator,
 ) -> Iterator[list[Demos]]:
     """Yield U, lowest measured loss first, after the first measurement and after each round.
 
     In the paper's symbols `similarity` is E[pool, items], `top` is l, `others` is l' and `rounds` is T. With no more
     than `top` candidates all are measured at once and there are no rounds. Ties go to the set that came first.
+    With fewer `fits` than rounds, each fit swaps several sets, up to half of U.
     """
     items = range(similarity.shape[1])
     scores: dict[Demos, np.ndarray] = {}
@@ -79,17 +81,19 @@ def explora(
     measure(u + v)
     yield best_first(u)
 
-    for _ in range(rounds if outsiders else 0):
+    fits = int(min(rounds, fits))
+    for fit in range(fits if outsiders else 0):
         alpha = _fit_alpha(u + v, _losses(scores, u + v), similarity)
         predicted = {demos: _predict_loss(alpha, demos, similarity) for demos in shuffled}
 
-        leaver = max(u, key=predicted.__getitem__)
-        newcomer = min(outsiders, key=predicted.__getitem__)
-        u = [demos for demos in u if demos != leaver] + [newcomer]
-        outsiders = [demos for demos in outsiders if demos != newcomer] + [leaver]
+        swaps = min(len(range(fit, rounds, fits)), len(outsiders), max(1, len(u) // 2))
+        leavers = sorted(u, key=predicted.__getitem__, reverse=True)[:swaps]
+        newcomers = sorted(outsiders, key=predicted.__getitem__)[:swaps]
+        u = [demos for demos in u if demos not in leavers] + newcomers
+        outsiders = [demos for demos in outsiders if demos not in newcomers] + leavers
 
         v = sorted(outsiders, key=predicted.__getitem__, reverse=True)[:others]
-        measure([newcomer, *v])
+        measure([*newcomers, *v])
         yield best_first(u)
 
 

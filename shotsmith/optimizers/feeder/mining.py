@@ -121,17 +121,23 @@ class Miner:
     def run(self, rng: np.random.Generator, earlier: Mined | None = None) -> None:
         """Mine afresh, or bring an earlier pool up to date."""
         mining, passes, labels = self._mining, self._passes_until_cut, self._labels
+        chunk = len(self._rows) if self._evaluate.by_batch else sufficiency.CHUNK
+        if self._evaluate.by_batch and not earlier:  # one wait for all the traces, in place of one before each step
+            with self._evaluate.until_exhausted():
+                self.pool.teacher.complete(self.pool.exemplars)
         if earlier:
             rules: dict[str, Any] = {"nearest": self._nearest, "require_gain": mining.require_gain, "labels": labels}
-            states = sufficiency.update(passes, earlier.kept, earlier.covered_by, self._rows, **rules)
+            states = sufficiency.update(passes, earlier.kept, earlier.covered_by, self._rows, chunk=chunk, **rules)
         else:
-            states = sufficiency.sufficiency(passes, self._rows, rng=rng, fits=self._fits, labels=labels, **mining.tree)
+            states = sufficiency.sufficiency(
+                passes, self._rows, rng=rng, fits=self._fits, labels=labels, chunk=chunk, **mining.tree
+            )
         for state in states:
             self.mined = state
         self._stop_if_exhausted()
         if mining.necessity and not earlier:
             self._prune(mining.necessity, rng)
-        if not (earlier or mining.require_gain):
+        if not (earlier or mining.require_gain) and self._evaluate.rounds_left > 0:
             self._measure_trivial_share(rng)
         if mining.audit:
             self._audit()

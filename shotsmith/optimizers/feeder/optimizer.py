@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dspy
@@ -67,7 +67,8 @@ class Feeder(Mining, Optimizer):
             teacher.gather(pool.exemplars, problem.k, teacher.attempts + ATTEMPTS_PER_DEMO * problem.k)
         problem.details |= miner.details
         if self.necessity_after_retrieval:
-            problem.finish = functools.partial(prune_after_retrieval, problem, miner, self.metric, evaluate.access)
+            access = replace(evaluate.access, batch=False)  # a deployed query cannot wait for a batch
+            problem.finish = functools.partial(prune_after_retrieval, problem, miner, self.metric, access)
         return pool.ranked_plans([[miner.static_set()]], among=miner.kept, redundancy=_REDUNDANCY)
 
     @traced_only_with("log_traces_from_compile")

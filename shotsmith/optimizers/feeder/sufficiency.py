@@ -48,9 +48,11 @@ class Mined:
         return sorted(chain.from_iterable(self.nodes))
 
 
-def side_by_side(passes: Passes, searches: Iterable[Steps[T]], count: int) -> Iterator[dict[int, T]]:
+def side_by_side(
+    passes: Passes, searches: Iterable[Steps[T]], count: int, chunk: int = CHUNK
+) -> Iterator[dict[int, T]]:
     """Run `count` searches in shared batches, a chunk at a time. Yields results, by position, as soon as they exist."""
-    size = max(CHUNK, count // MOST_CHUNKS)
+    size = max(chunk, count // MOST_CHUNKS)
     waiting = iter(searches)
     for start in range(0, count, size):
         running = dict(zip(range(start, start + size), waiting, strict=False))
@@ -78,6 +80,7 @@ def sufficiency(
     rounds: int = 1,
     rng: np.random.Generator,
     fits: Fits = lambda demos: True,
+    chunk: int = CHUNK,
     require_gain: bool = False,
     labels: Sequence[int] | None = None,
 ) -> Iterator[Mined]:
@@ -96,7 +99,7 @@ def sufficiency(
             pairs = list(zip(climbing[::2], climbing[1::2], strict=False))
             anchors = _anchors(nodes, pairs, labels)
             contests = (_contest(nodes[left], nodes[right], anchors, require_gain) for left, right in pairs)
-            for finished in side_by_side(passes, contests, len(pairs)):
+            for finished in side_by_side(passes, contests, len(pairs), chunk):
                 for position, (parent, removed) in finished.items():
                     left, right = pairs[position]
                     nodes[left] = parent
@@ -171,6 +174,7 @@ def update(
     rows: Sequence[int],
     *,
     nearest: Callable[[Sequence[int], Sequence[int]], Sequence[int]],
+    chunk: int = CHUNK,
     require_gain: bool = False,
     labels: Sequence[int] | None = None,
 ) -> Iterator[Mined]:
@@ -197,7 +201,7 @@ def update(
         return
     coverers = [(int(row),) for row in nearest(pending, sorted(pool))]
     searches = (_suffices(demos, (row,), require_gain) for demos, row in zip(coverers, pending, strict=True))
-    for finished in side_by_side(passes, searches, len(pending)):
+    for finished in side_by_side(passes, searches, len(pending), chunk):
         for position, suffices in finished.items():
             if suffices:
                 covered[pending[position]] = coverers[position]

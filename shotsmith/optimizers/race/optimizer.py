@@ -69,15 +69,16 @@ class Race(Optimizer):
         starts: Sequence[Demos] = (),
         held_back: int = 0,
     ) -> Iterator[list[Demos]]:
-        """`held_back` checks are left for what the caller does next."""
+        """`held_back` checks, and a round for them, are left for what the caller does next."""
         first = starts[0] if starts else pool.covering(pool.random_set(rng))
         yield [first]
         if evaluate.exhausted:
             return
-        if evaluate.follows_budget:
+        if evaluate.follows_budget and not self.batch:
             # A few checks show what one costs, with its judge, its votes and its every predictor.
             pool([(first, item) for item in range(min(_PILOT_ITEMS, len(problem.validation)))])
         unsettled = "budget" if evaluate.follows_budget and evaluate.affordable() < MOST_CHECKS else "complete"
+        rounds = evaluate.rounds_left - bool(held_back)
         held_back += min(self._ranking_checks(problem), evaluate.planned_checks() // 3)
 
         def without_margins(trials: Sequence[Trial]) -> Scores:
@@ -95,6 +96,7 @@ class Race(Optimizer):
             item_labels=problem.label_ids([row.example for row in problem.validation]),
             lengths=pool.lengths,
             max_length=problem.max_length,
+            most_rounds=max(1, rounds),
         ):
             problem.stop_reason = "settled" if standing.settled else unsettled
             yield standing.ranking

@@ -13,10 +13,12 @@ from shotsmith.optimizers.trials import Demos, Trial
 class Schedule:
     """Rounds with equal shares of the budget, which go from many sets on few items to few sets on many."""
 
-    def __init__(self, remaining: Callable[[], int], item_labels: np.ndarray, priors: Priors) -> None:
+    def __init__(
+        self, remaining: Callable[[], int], item_labels: np.ndarray, priors: Priors, most_rounds: float = math.inf
+    ) -> None:
         self._remaining, self._priors, self._items = remaining, priors, _stratified(item_labels)
         self._useful_checks = priors.most_checks_an_item * max(len(item_labels), priors.fewest_items_counted)
-        self.done, self.left, self.settled = 0, _rounds(self.budget(), priors), False
+        self.done, self.left, self.settled = 0, int(min(_rounds(self.budget(), priors), most_rounds)), False
 
     def budget(self) -> int:
         """The checks that are both affordable and worth making."""

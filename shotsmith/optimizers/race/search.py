@@ -33,6 +33,7 @@ def race(
     item_labels: np.ndarray | None = None,
     lengths: np.ndarray | None = None,
     max_length: float = math.inf,
+    most_rounds: float = math.inf,
     priors: Priors = PRIORS,
 ) -> Iterator[Standing]:
     """Search for the best ordered set of demos, and yield the standing after each round. docs/race.md has the steps.
@@ -45,7 +46,7 @@ def race(
     lengths = np.ones(pool) if lengths is None else lengths
     moves = Moves(pool_labels, lengths, k, max_length, rng, priors)
     model = Model(pool_labels, item_labels, lengths / (lengths.mean() or 1) * (k is None), starts, priors)
-    schedule = Schedule(remaining, item_labels, priors)
+    schedule = Schedule(remaining, item_labels, priors, most_rounds)
     scores: dict[Trial, float] = {}
 
     queue = [*filter(moves.allows, starts), *(moves.fresh() for _ in range(priors.first_proposals))]

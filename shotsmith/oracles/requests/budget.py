@@ -105,6 +105,8 @@ class Budget:
         self.paid = Cost()
         """What the requests that have ended cost."""
         self._reserved = Cost()
+        self._held: dict[str, Cost] = {}  # the lines of batches by key, which outlast a run that is interrupted
+        self._all_held = Cost()
         self._billing: dict[tuple[str, ...], BillingHistory] = {}  # outlasts a run, to bound the next one's first call
         self._seconds_used = 0.0
         self._runs = 0
@@ -127,7 +129,7 @@ class Budget:
     def spent(self) -> Cost:
         """A request that has had no reply counts at its worst case."""
         with _settled:
-            return self.paid + self._reserved
+            return self.paid + self._reserved + self._all_held
 
     @property
     def limits(self) -> dict[str, float]:
@@ -140,8 +142,9 @@ class Budget:
         return self.usd is not None or self.tokens is not None
 
     def left(self) -> dict[str, float]:
-        """What each cap still allows."""
-        spent = self.spent
+        """What each cap still allows. An uncollected batch is left aside, so that a run plans again as it did."""
+        with _settled:
+            spent = self.paid + self._reserved
         return {n: self.seconds_left() if n == "seconds" else cap - getattr(spent, n) for n, cap in self.limits.items()}
 
     def seconds_left(self) -> float:
@@ -181,6 +184,9 @@ class Budget:
 
 class InternalBudget(Budget):
     """One that the user did not set, so that no job plans to spend it."""
+
+    waits = 0
+    """For batches."""
 
 
 class Budgets(tuple[Budget, ...]):
@@ -238,6 +244,27 @@ class Budgets(tuple[Budget, ...]):
             for budget in self:
                 budget._reserved += worst
         return worst
+
+    def count_wait(self) -> None:
+        for budget in self:
+            if isinstance(budget, InternalBudget):
+                budget.waits += 1
+
+    def hold(self, key: str, worst: Cost) -> Budget | None:
+        """Set aside the worst case of a batch's line until `release`, or give the budget in which it does not fit."""
+        with _settled:
+            new = [budget for budget in self if key not in budget._held]
+            full = next((budget for budget in new if not budget.allows(budget.spent + worst)), None)
+            for budget in () if full else new:
+                budget._held[key], budget._all_held = worst, budget._all_held + worst
+        return full
+
+    def release(self, key: str, actual: Cost) -> None:
+        with _settled:
+            for budget in self:
+                if worst := budget._held.pop(key, None):
+                    budget._all_held = budget._all_held - worst if budget._held else Cost()
+                    budget.paid += actual
 
     def settle(self, worst: Cost, actual: Cost) -> None:
         with _settled:

@@ -81,6 +81,9 @@ class ReplyCache:
         with self._lock:
             return self._locks.setdefault(key, threading.Lock())
 
+    def has(self, key: str, request: Request | None = None) -> bool:
+        return key in self._costs or Reply.load(self._read(key), request) is not None
+
     def get(self, key: str, request: Request | None = None) -> Reply | None:
         reply = self._unstored.get(key) or Reply.load(self._read(key), request)
         if reply:

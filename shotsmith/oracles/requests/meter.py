@@ -93,9 +93,11 @@ class Meter:
         key = digest(outgoing.endpoint, without_keys(outgoing.content), sample)
         if log and (repeat := next(log.times_asked[key])):
             key = digest(key, "repeat", repeat)  # a check that asks again wants a new sample
+        if log and log.round and not cache.has(key, outgoing.call.request):
+            log.round.wait_for(key, outgoing, log)
         with cache.lock_for(key):
             found = cache.get(key, outgoing.call.request)
-            reply = found or self._send(outgoing)
+            reply = found or self._send(outgoing, key, log)
             if not found:
                 if reply.response and not reply.unanswerable:
                     provider_errors.require_room_to_think(reply.response, outgoing.lm, outgoing.call.request)
@@ -104,10 +106,10 @@ class Meter:
             log.replies[key] = reply
         return reply, not found
 
-    def _send(self, outgoing: Outgoing) -> Reply:
+    def _send(self, outgoing: Outgoing, key: str = "", log: RequestLog | None = None) -> Reply:
         sender = self.route.sender
         try:
-            return sender.send(outgoing)
+            return (log.round.take(key) if log and log.round else None) or sender.send(outgoing)
         except Exception as error:
             is_about_the_account = provider_errors.is_about_the_account(error)
             if self.route.cache is None and not (isinstance(error, ShotsmithError) or is_about_the_account):

@@ -8,6 +8,7 @@ from dspy.lm15 import Request
 
 from shotsmith import _dspy
 from shotsmith.oracles.requests.budget import Budgets
+from shotsmith.oracles.requests.pricing import FLEX
 from shotsmith.oracles.requests.scope import AsyncCaller
 
 
@@ -24,6 +25,10 @@ class Outgoing:
     caller: AsyncCaller | None
     reused: bool | None = None
     """Whether other checks are about to send the same demos. None outside a check."""
+
+    @property
+    def is_flex(self) -> bool:
+        return self.call.request.config.service_tier == FLEX
 
     def sending(self, request: Request) -> "Outgoing":
         return replace(self, call=replace(self.call, request=request))

@@ -107,8 +107,19 @@ class Prices:
             return cost
         return Cost(1, cost.tokens, usd or cost.usd)
 
+    def actual_in_batch(self, request: Request, response: Response) -> Cost | None:
+        cost, usage = self.actual(request, response), response.usage
+        if cost and usage.cache_read_tokens and f"{_READ}_batches" not in self._entry:  # the discounts do not stack
+            cost = cost.at_least(self.plain(usage.input_tokens, usage.output_tokens))
+        return cost and in_batch(cost)
+
     def _reached(self, input_tokens: int) -> list[dict[str, float]]:
         return [rates for start, rates in self._tiers.items() if not start or input_tokens > start]
+
+
+def in_batch(cost: Cost) -> Cost:
+    """Both providers charge half."""
+    return Cost(cost.calls, cost.tokens, cost.usd / 2)
 
 
 def _tiers(entry: Mapping[str, Any]) -> dict[int, dict[str, float]]:

@@ -181,9 +181,14 @@ def explain(error: Exception, lm: dspy.BaseLM, options: Mapping[str, Any], patie
         cause, remedy = "stays at its rate limit", f"Wait, or raise patience from {patience:g} s"
     else:
         cause, remedy = "is not answering", f"Check the server and the network, or raise patience from {patience:g} s"
-    said = without_secrets(str(error), settings).partition("To fix:")[0]  # that advice is for coders
-    said = " ".join(said.split())[:600].rstrip(". ")
+    said = quoted(error, settings)
     return ModelError(f"{lm.model} {cause}: {said}. {remedy}, then run again: every reply so far is in the cache.")
+
+
+def quoted(error: Exception, settings: Mapping[str, Any]) -> str:
+    """The server's words, short and without any key."""
+    said = without_secrets(str(error), settings).partition("To fix:")[0]  # that advice is for coders
+    return " ".join(said.split())[:600].rstrip(". ")
 
 
 def _is_denied(error: Exception) -> bool:

@@ -19,6 +19,7 @@ from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.requests.threads import follow_threads, in_background
 
 if TYPE_CHECKING:
+    from shotsmith.oracles.requests.batches.round import Round
     from shotsmith.oracles.requests.meter import Meter
 
 
@@ -31,6 +32,12 @@ class RequestLog:
     refusal: BudgetExhaustedError | None = None
     reused: bool = False
     """Whether other checks are about to send the same demos."""
+    round: "Round | None" = None
+    """Gathers its requests into batches."""
+    place: int = 0
+    """Among the round's checks."""
+    may_start_again: bool = False
+    """Whether it has run none of the user's code so far."""
 
 
 @dataclass(frozen=True, eq=False)

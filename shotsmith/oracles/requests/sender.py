@@ -25,11 +25,14 @@ from shotsmith.oracles.requests.reply import Reply
 from shotsmith.oracles.requests.scope import IN_ENGINE
 from shotsmith.oracles.requests.threads import in_background
 from shotsmith.oracles.requests.throttle import Throttle
+from shotsmith.oracles.requests.truncation import reached
 
 GRACE_SECONDS = 1.0
 """For replies in flight when a time cap is met."""
 
 _LONG_TIMEOUT = 600.0
+_FLEX_TIMEOUT = 900.0  # as in OpenAI's examples
+_FLEX_PATIENCE = 15  # times the usual: the tier is short of capacity for minutes at a time, and a refusal is free
 _HOPELESS_ATTEMPTS = 12  # one request that keeps failing while others pass
 _UNREACHED_SHARE = 1 / 6  # of the patience, for a server that has never answered: most often the address is wrong
 _AMPLE = 32  # a budget is ample for a request if this many fit in what is left
@@ -61,7 +64,7 @@ class Sender:
         self.unpriced = False
         """Whether a model of unknown price was sent a request."""
         self.prefixes = Prefixes()
-        self._num_threads, self._patience, self._timeout = num_threads, patience, timeout
+        self._num_threads, self.patience, self._timeout = num_threads, patience, timeout
         self._endpoints: dict[Any, Endpoint] = {}
         self._lock = threading.Lock()
 
@@ -83,7 +86,16 @@ class Sender:
 
     def explain(self, error: Exception, outgoing: Outgoing) -> ShotsmithError:
         ours = error.__cause__ if isinstance(error.__cause__, ShotsmithError) else error  # DSPy wraps an engine's
-        return provider_errors.explain(ours, outgoing.lm, outgoing.call.options, self._patience)
+        return provider_errors.explain(ours, outgoing.lm, outgoing.call.options, self._patience(error, outgoing))
+
+    def _patience(self, error: Exception, outgoing: Outgoing) -> float:
+        lacks_capacity = outgoing.is_flex and Failure.of(error).status == 429
+        return self.patience * (_FLEX_PATIENCE if lacks_capacity else 1)
+
+    def note_failure(self, error: Exception, outgoing: Outgoing) -> None:
+        with self._lock:
+            self.failed += 1
+            self.last_failure = self.explain(error, outgoing)
 
     def send(self, outgoing: Outgoing) -> Reply:
         """Raises DSPy's error if no retry can help, and a `ModelError` if the patience runs out."""
@@ -126,7 +138,7 @@ class Sender:
                 if worst.tokens <= _SMALL_CONTEXT:
                     endpoint.longest_reply = endpoint.max_tokens = worst.tokens
                 return reply
-            if not _reached(limit, reply.response):
+            if not reached(limit, reply.response):
                 written = (reply.response and reply.response.usage.output_tokens) or 0
                 endpoint.max_tokens = max(endpoint.max_tokens, written * 3 // 2)
                 return reply
@@ -143,7 +155,7 @@ class Sender:
                     if stream.emitted or not provider_errors.is_transient(error, outgoing.lm):
                         raise
                     failure = error
-            patience, stated = self._patience, provider_errors.stated_wait(failure) or 0.0
+            patience, stated = self._patience(failure, outgoing), provider_errors.stated_wait(failure) or 0.0
             if provider_errors.is_unreachable(failure) and not outgoing.budgets.billing(outgoing.endpoint).seen_any:
                 patience *= _UNREACHED_SHARE
             own = time.monotonic() - began if attempts >= _HOPELESS_ATTEMPTS else 0.0
@@ -182,9 +194,7 @@ class Sender:
                 else:
                     overloaded, wait = provider_errors.is_overload(error), provider_errors.stated_wait(error)
                     endpoint.throttle.failed(sent_at, overloaded=overloaded, retry_after=wait)
-                    with self._lock:
-                        self.failed += 1
-                        self.last_failure = self.explain(error, outgoing)
+                    self.note_failure(error, outgoing)
                 raise
             finally:
                 budgets.settle(reserved, cost)
@@ -197,7 +207,8 @@ class Sender:
         streamed, seconds = dspy.settings.send_stream is not None, math.inf
         if isinstance(lm.engine, str) and not streamed:
             timeout = {**lm.kwargs, **call.options}.get("timeout")
-            timeout = timeout or (_LONG_TIMEOUT if lm.supports_reasoning else self._timeout)
+            usual = _LONG_TIMEOUT if lm.supports_reasoning else self._timeout
+            timeout = timeout or (_FLEX_TIMEOUT if outgoing.is_flex else usual)
             call = replace(call, options={**call.options, "timeout": timeout})
             seconds = getattr(timeout, "read", timeout) or math.inf
             future = in_background(lambda: _dspy.send(lm, call), concurrent.futures.Future())
@@ -218,10 +229,3 @@ class Sender:
             raise asyncio.CancelledError from None
         finally:
             future.cancel()
-
-
-def _reached(limit: int, response: Response | None) -> bool:
-    """Whether the limit ended the reply. One that stops well short of it met the end of the model's context."""
-    if response is None or response.finish_reason != "length":
-        return False
-    return (response.usage.output_tokens or limit) > limit / 2

@@ -71,3 +71,9 @@ def in_background(function: Callable[[], T], future: Future[T]) -> Future[T]:
 
     threading.Thread(target=contextvars.copy_context().run, args=(complete,), daemon=True).start()
     return future
+
+
+def raise_earliest(errors: dict[int, BaseException]) -> None:
+    """Of the errors of numbered tasks. One that is no `Exception`, such as a refusal, may follow from another."""
+    if errors:
+        raise min(errors.copy().items(), key=lambda entry: (not isinstance(entry[1], Exception), entry[0]))[1]

@@ -28,6 +28,13 @@ def overflowed_context(response: Response, request: Request | None) -> bool:
     return len(_TOKEN.findall(" ".join(texts))) > read + (usage.cache_read_tokens or 0)
 
 
+def reached(limit: int, response: Response | None) -> bool:
+    """Whether the limit ended the reply. One that stops well short of it met the end of the model's context."""
+    if response is None or response.finish_reason != "length":
+        return False
+    return (response.usage.output_tokens or limit) > limit / 2
+
+
 def had_no_room_to_think(response: Response, request: Request | None) -> bool:
     """Whether a small `max_tokens` was used up by reasoning before the answer began."""
     if response.finish_reason != "length":

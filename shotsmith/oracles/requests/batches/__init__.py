@@ -1,0 +1,1 @@
+"""Sending requests through OpenAI's and Anthropic's batch APIs."""
