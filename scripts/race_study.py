@@ -4,8 +4,9 @@
     python scripts/race_study.py --tasks sst5 trec --methods race@400 "race@400 optimism=1 covering_share=0.3"
 
 A method is race, race-no-probs, halving, mutation, random-search, lens or case, with its checks after "@", or random.
-After it may come `k=N`, and for Race any settings of shotsmith/optimizers/race/priors.py. Tune on other seeds than you
-report. LENS makes new sets, so it needs a simulated task. CASE embeds the rows, so it needs a replayed one.
+After it may come `k=N`, and for Race `rounds=N` and any settings of shotsmith/optimizers/race/priors.py. Tune on
+other seeds than you report. LENS makes new sets, so it needs a simulated task. CASE embeds the rows, so it needs a
+replayed one.
 """
 
 import argparse
@@ -46,7 +47,9 @@ def random_search(
 PLAIN = {"halving": halving, "mutation": mutation, "random-search": random_search}
 
 
-def run_race(problem: Problem, check: Checks, checks: int, rng: np.random.Generator, priors: Priors) -> Demos:
+def run_race(
+    problem: Problem, check: Checks, checks: int, rng: np.random.Generator, priors: Priors, rounds: float
+) -> Demos:
     if problem.sets:
         priors = replace(priors, first_proposals=0, proposals=0, mutants=0)
     *_, last = race(
@@ -57,6 +60,7 @@ def run_race(problem: Problem, check: Checks, checks: int, rng: np.random.Genera
         remaining=lambda: checks - len(check.made),
         rng=rng,
         starts=problem.sets,
+        most_rounds=rounds,
         priors=priors,
         **problem.labels,
     )
@@ -119,7 +123,8 @@ def run(task: str, method: str, seed: int, data_dir: Path | None = None) -> tupl
     problem = TASKS[task](seed, **{"k": settings.pop("k")} if "k" in settings else {})
     check, rng = Checks(problem, margins=name == "race"), np.random.default_rng(seed)
     if name in ("race", "race-no-probs"):
-        winner = run_race(problem, check, int(checks), rng, replace(PRIORS, **settings))
+        rounds = settings.pop("rounds", math.inf)
+        winner = run_race(problem, check, int(checks), rng, replace(PRIORS, **settings), rounds)
     elif name == "lens":
         winner = run_lens(problem, check, int(checks), rng)
     elif name == "case":

@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import anthropic
 import dspy
 import openai
 import pytest
@@ -81,6 +82,18 @@ def test_the_real_openai_client_reads_our_batch_and_agrees_with_the_scripted_ser
     assert len(responses) == 2 and all(response.output_text.startswith("<answer>") for response in responses)
     allowed = openai.types.responses.ResponseCreateParams.__args__[0].__annotations__.keys()
     assert all(body.keys() <= allowed for body in server.lines)
+
+
+def test_the_real_anthropic_client_reads_our_batch_and_agrees_with_the_scripted_server():
+    faults = {1: "expired", 2: error(429)}
+    with Provider(line_fault=lambda body, attempt: attempt == 1 and faults.get(query(body))) as server:
+        score(server.lm(CLAUDE), 4)
+        with anthropic.Anthropic(base_url=server.url.removesuffix("/v1"), api_key="scripted") as client:
+            results = {each.custom_id: each.result.type for each in client.messages.batches.results("batch_0")}
+            ours = [{"custom_id": name, "params": body} for name, body in server.batches["batch_0"].lines.items()]
+            again = client.messages.batches.create(requests=ours)
+            assert client.messages.batches.retrieve(again.id).request_counts.succeeded == 4
+    assert Counter(results.values()) == {"succeeded": 2, "expired": 1, "errored": 1}
 
 
 @BOTH

@@ -233,7 +233,7 @@ class Auto(Race):
         if not headed and rounds > _RACE_ROUNDS:
             rounds = max(1, rounds - _RACE_ROUNDS - 1)
         elif self.batch:  # no race will follow
-            least = most
+            least = int(most)
         checks = int(min(left, most, max(least, _CHOOSING_SHARE * left)))
         places = {row.key: place for place, row in enumerate(rows)}
         listed = [

@@ -72,7 +72,7 @@ class BatchSender:
 
     def send(self, lines: list[Line]) -> None:
         """Give each line its result. Those that the caps have no room for are refused, from the last one back."""
-        pending, least = lines, 1
+        pending, least = lines, 1.0
         while pending:
             pending[0].outgoing.budgets.require_open()
             with self._journal.locked():
