@@ -13,6 +13,7 @@ from shotsmith.benchmarks.runner import Benchmark
 from shotsmith.benchmarks.sizes import Sizes, plan_sizes
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.errors import InputError, ModelError
+from shotsmith.models.local import LocalLM
 from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.requests.budget import Budget
 from shotsmith.programs.content import demo_tokens
@@ -38,7 +39,7 @@ def run(tmp_path, monkeypatch):
     """Runs methods for one seed. Checks that the engine, the results and the estimate agree on the cost."""
     bench_tasks.use_scripted_encoder(monkeypatch)
 
-    def run(task, *names, reply=bench_tasks.reply, **settings):
+    def run(task, *names, reply=bench_tasks.reply, proposer=None, **settings):
         task, engine = get_task(task), scripted.Engine(reply)
         lm = dspy.LM("scripted/model", engine=engine, max_tokens=32)
         access = Access(lm, Budget(prices={lm.model: (1, 2)}), tmp_path / "cache", num_threads=2, progress=False)
@@ -47,7 +48,9 @@ def run(tmp_path, monkeypatch):
         )
         entries = [entry.planned(30) for entry in parse_methods(names)]
         splits = task.load(bench_tasks.write_tasks(tmp_path))
-        benchmark = Benchmark(task, splits, settings, entries, 1, access, tmp_path / "out", manual=MANUAL)
+        benchmark = Benchmark(
+            task, splits, settings, entries, 1, access, tmp_path / "out", manual=MANUAL, proposer=proposer
+        )
         estimate = benchmark.estimate()
         assert not engine.prompts
         results = benchmark.run()
@@ -96,6 +99,23 @@ def test_gepa_and_simba_stay_near_their_calls(run, task, method, demos):
     (result,), engine = run(task, f"{method}@60")
     assert 15 < result.calls == len(engine.prompts) - TEST_ROWS <= 80
     assert len(result.demos) in demos
+
+
+def test_gepa_asks_a_local_proposer_for_plain_text(run, monkeypatch):
+    asked = []
+
+    def write(lm, prompt):
+        asked.append(prompt)
+        return ["```\nAnswer with care.\n```"]
+
+    def heeding(prompt):
+        label = list(bench_tasks.TYPES.values())[scripted.items_in(prompt)[1] % 3]
+        return f"<type>\n{label if 'with care' in prompt else 'entity'}\n</type>"
+
+    monkeypatch.setattr(LocalLM, "__call__", write)
+    (result,), _ = run("trec", "gepa", reply=heeding, proposer=LocalLM())
+    assert (result.instructions, result.score) == ("Answer with care.", 1)
+    assert "right answer is type:" in asked[0] and "JSON" not in asked[0]
 
 
 def test_no_model_makes_no_calls(run):

@@ -9,7 +9,8 @@ import dspy
 from shotsmith.benchmarks.method import Method, Setup, with_longer_instructions
 from shotsmith.benchmarks.peers.running import demo_rows, metered, plain_metric, split
 from shotsmith.errors import InputError
-from shotsmith.optimizers.auto.proposer import MOST_TOKENS, USUAL_TOKENS, as_proposer
+from shotsmith.models.local import LocalLM
+from shotsmith.optimizers.auto.proposer import MOST_TOKENS, USUAL_TOKENS, as_proposer, prompt_for, propose
 from shotsmith.oracles.compare import estimate_comparison
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.oracles.metric import Metric, as_score
@@ -40,16 +41,27 @@ def _gepa(setup: Setup, *, demos: bool) -> dspy.Module:
         feedback = f"This scored {score:g}. The task's right answer is {answer}\n{said or ''}"
         return dspy.Prediction(score=score, feedback=feedback.strip())
 
+    program, lm = setup.task.program(), _proposer(setup)
+    signatures = {name: predictor.signature for name, predictor in program.named_predictors()}
+
+    def in_plain_text(candidate: dict[str, str], reflective_dataset: Any, components_to_update: list[str]) -> Any:
+        prompts = {
+            name: prompt_for(signatures[name], candidate[name], reflective_dataset[name])
+            for name in components_to_update
+        }
+        return {name: propose(lm, prompt, MOST_TOKENS) or candidate[name] for name, prompt in prompts.items()}
+
     optimizer = dspy.GEPA(
         with_feedback,
         max_metric_calls=setup.calls,
-        reflection_lm=_proposer(setup),
+        reflection_lm=lm,
+        # DSPy's own proposer asks for JSON. Nothing holds a local model to that, and a small one never gives it.
+        instruction_proposer=in_plain_text if isinstance(lm, LocalLM) else None,
         num_threads=setup.access.num_threads,
         seed=setup.seed,
     )
-    program = setup.task.program()
     if demos:
-        program = with_demos(program, {name: train[: setup.k] for name, _ in program.named_predictors()})
+        program = with_demos(program, dict.fromkeys(signatures, train[: setup.k]))
         train = train[setup.k :] or train
     return optimizer.compile(program, trainset=train, valset=val)
 
