@@ -39,6 +39,7 @@ class Effects:
     gain_sd: float
     size_gain: float  # for each unit of the logarithm of the set's size
     noise_root: np.ndarray
+    length_shift: float = 0.0  # of the first label, for demos that are one SD longer
     labelled: bool = True  # whether the search sees labels and margins, or only scores
     graded: bool = False
     rows: int = 500  # what the confirmation leaves of 600. Two thirds are items, and the rest is the pool.
@@ -121,6 +122,7 @@ class Problem:
     gold: np.ndarray  # of the items, and then of the held-out ones
     labels: dict[str, np.ndarray]  # Race's arguments
     sets: Sequence[Demos] = ()  # the only ones that can be checked, if any are listed
+    lengths: np.ndarray | None = None
     graded = False
     rows: tuple[str, Sequence[int], Sequence[int]]  # of a replay: its task, and the pool's and items' training rows
 
@@ -153,6 +155,8 @@ class Simulation(Problem):
         self.item_logits = effects.means[self.gold] - self.mean
         self.item_logits += rng.normal(size=self.item_logits.shape) @ effects.item_root
         self.demo_draws = rng.normal(size=(self.pool, labels + 1))
+        self.standard_lengths = rng.normal(size=self.pool)
+        self.lengths = None if effects.labelled else 100 * np.exp(0.35 * self.standard_lengths)
 
     def logits(self, demos: Demos, held_out: bool) -> np.ndarray:
         effects, rng = self.effects, np.random.default_rng([self.seed, 2, len(demos), *demos])
@@ -162,6 +166,7 @@ class Simulation(Problem):
         gain = 1 + effects.size_gain * np.log(size / USUAL_SIZE) + effects.gain_sd * draws[0]
         shift = _log_counts(self.pool_gold[list(demos)], len(self.mean)) @ effects.label_shifts
         shift += self.mean + draws[1:] @ effects.shift_root
+        shift[0] += effects.length_shift * self.standard_lengths[list(demos)].sum() / size
         items = self.item_logits[: None if held_out else self.items]
         logits = gain * items + shift + rng.normal(size=items.shape) @ effects.noise_root
         return logits[self.items :] if held_out else logits
@@ -228,11 +233,15 @@ TASKS: dict[str, Callable[..., Problem]] = {
         f"replayed-{path.stem}": functools.partial(OutcomeReplay, path.stem) for path in recorded.FOLDER.glob("*.jsonl")
     },
     "trec": _simulated(lambda: fit("trec")),
+    # Nine sets size the labels' pull poorly, and `fit` shrinks it. Ninety-six sets gave this slope.
+    "trec-pulled": _simulated(lambda: fit("trec"), label_shifts=0.8 * np.eye(6)),
     "sst5": _simulated(lambda: fit("sst5")),
     "subj": _simulated(two_labels),
     "repelling": _simulated(lambda: fit("trec"), label_shifts=-0.4 * np.eye(6)),
     "41-labels": _simulated(lambda: many_labels(fit("trec"))),
     "no-labels": _simulated(free_answers),
+    "longer-help": _simulated(free_answers, length_shift=0.15),
+    "shorter-help": _simulated(free_answers, length_shift=-0.15),
     "graded": _simulated(lambda: free_answers(graded=True)),
     "strong": _simulated(lambda: free_answers(accuracy_logit=3.2)),
     "15-rows": _simulated(lambda: fit("trec"), rows=15, k=3),

@@ -7,6 +7,7 @@ A method is race, race-no-probs, halving, mutation, random-search, lens or case,
 After it may come `k=N`, and for Race `rounds=N` and any settings of shotsmith/optimizers/race/priors.py. Tune on
 other seeds than you report. LENS makes new sets, so it needs a simulated task. CASE embeds the rows, so it needs a
 replayed one.
+`uneven` and `uneven-no-probs` are Race as Auto runs it on a few labels, where `k=None` is the default.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from shotsmith.benchmarks.baselines.lens import lens, relative_loss
 from shotsmith.benchmarks.baselines.mutation import mutation
 from shotsmith.benchmarks.tasks import get_task
 from shotsmith.models.encoder import DEFAULT_ENCODER, encode_cached
-from shotsmith.optimizers.race.priors import PRIORS, Priors
+from shotsmith.optimizers.race.priors import PRIORS, UNEVEN, Priors
 from shotsmith.optimizers.race.search import race
 from shotsmith.optimizers.trials import Demos, Scores, ScoreTrials, Trial
 from shotsmith.programs.content import text_of
@@ -44,6 +45,7 @@ def random_search(
     return [sorted(sets, key=lambda demos: -check([(demos, item) for item in asked]).scores.sum())]
 
 
+RACES = {"race": PRIORS, "uneven": UNEVEN}
 PLAIN = {"halving": halving, "mutation": mutation, "random-search": random_search}
 
 
@@ -61,6 +63,7 @@ def run_race(
         rng=rng,
         starts=problem.sets,
         most_rounds=rounds,
+        lengths=problem.lengths,
         priors=priors,
         **problem.labels,
     )
@@ -121,10 +124,10 @@ def run(task: str, method: str, seed: int, data_dir: Path | None = None) -> tupl
     name, _, checks = head.partition("@")
     settings = {key: ast.literal_eval(value) for key, value in (change.split("=") for change in changes)}
     problem = TASKS[task](seed, **{"k": settings.pop("k")} if "k" in settings else {})
-    check, rng = Checks(problem, margins=name == "race"), np.random.default_rng(seed)
-    if name in ("race", "race-no-probs"):
+    check, rng = Checks(problem, margins=name in RACES), np.random.default_rng(seed)
+    if priors := RACES.get(name.removesuffix("-no-probs")):
         rounds = settings.pop("rounds", math.inf)
-        winner = run_race(problem, check, int(checks), rng, replace(PRIORS, **settings), rounds)
+        winner = run_race(problem, check, int(checks), rng, replace(priors, **settings), rounds)
     elif name == "lens":
         winner = run_lens(problem, check, int(checks), rng)
     elif name == "case":

@@ -140,7 +140,8 @@ class Optimizer(Teleprompter):
                     history.note(ranking[0], evaluator.asked.calls)
             verdict = Verdict(problem, evaluate, ranking[0])
             if self.confirms:
-                verdict.confirm(allowance.for_confirmation(evaluate.checks, evaluate.affordable()))
+                affordable = evaluate.affordable(ranking[0].votes_added_to(problem.student))
+                verdict.confirm(allowance.for_confirmation(evaluate.checks, affordable))
                 history.note(ranking[0], evaluator.asked.calls)
         report = self._report(problem, evaluator)
         plan = verdict.conclude(report) if self.confirms else ranking[0]
@@ -166,7 +167,7 @@ class Optimizer(Teleprompter):
         """What `compile` would cost with an empty cache. It sends nothing, and runs the program on made-up replies."""
         problem = self._read(student, trainset, valset, teacher)
         workload, _ = self._split(problem)
-        return self._estimate(problem, workload)
+        return self._estimate(problem, workload) + Estimate(notes=self._notes(problem))
 
     @property
     def access(self) -> Access:
@@ -257,6 +258,10 @@ class Optimizer(Teleprompter):
 
     def _cost(self, problem: Problem, workload: Workload) -> Estimate:
         return cost_of_checks(problem, workload, self.metric, self.access).times(workload.expected, workload.most)
+
+    def _notes(self, problem: Problem) -> tuple[str, ...]:
+        """What the user should know of this search before paying for it."""
+        return ()
 
     def _estimate(self, problem: Problem, workload: Workload) -> Estimate:
         return self._cost(problem, workload).within(self.budget)

@@ -127,6 +127,41 @@ def test_static_keeps_to_what_plain_dspy_loads_and_still_shows_the_classifier():
         Auto(exact, static=True, retriever="similar")
 
 
+def test_static_sets_show_labels_unevenly_to_undo_the_models_bias():
+    def leans_to_red(prompt):
+        demos, query = items_in(prompt)
+        pull = np.log(np.bincount([demo % 3 for demo in demos], minlength=3) + 0.5) + np.array([2.2, 0, 0])
+        return LABELS[np.argmax(pull + [(label == gold(query)) + chance(query, label) for label in LABELS])]
+
+    lm = model(leans_to_red)
+    compiled = auto(lm, rows=make_rows(240), static=True, checks=300)
+    assert [demo.answer for demo in compiled.demos].count("red") <= len(compiled.demos) / 8
+    assert accuracy(compiled, lm) > 0.8
+
+
+def test_static_demos_are_not_drawn_from_rows_that_look_mislabelled():
+    rows = [row.copy(answer=gold(n + (n % 5 == 0))).with_inputs("question") for n, row in enumerate(make_rows(240))]
+    auto(lm := model(), rows=rows, static=True, embedder=by_label, checks=60)
+    shown = {demo for prompt in lm.engine.prompts for demo in items_in(prompt)[0]}
+    assert len(shown) > 15 and all(demo % 5 for demo in shown)
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "warns"),
+    [
+        (False, {"checks": 100}, True),
+        (False, {"budget": Budget(calls=100)}, True),
+        (False, {"checks": 600}, False),
+        (True, {"checks": 100}, False),
+        (True, {"checks": 100, "static": True}, True),
+    ],
+)
+def test_the_estimate_says_when_the_budget_cannot_tell_sets_apart(labels, settings, warns):
+    rows = [{"question": f"item {n}", "answer": gold(n) if labels else str(n)} for n in range(200)]
+    estimate = Auto(exact, lm=model(), **settings).estimate(dspy.Predict("question -> answer"), rows)
+    assert ("too small to tell sets" in str(estimate)) is warns
+
+
 def test_a_head_refuses_another_model_before_paying_it(headed):
     other = model(always_right, name="scripted/other")
     for use in (lambda: headed(question="item 5", lm=other), lambda: auto(other, headed)):

@@ -191,6 +191,8 @@ def test_a_proposer_is_a_model():
         ("<think>```\nA draft.\n```</think>\n```\nOne.\n```", "One."),
         ("<think>It never ends", ""),
         ("Sure:\n```\nOne. Two. And thr", "One. Two."),
+        ("```\nOne.\n- feedback: This scored 0.\n```", ""),
+        ("On and on. " * 90, ""),
         ("Read it with care.", "Read it with care."),
         ("```\nOne. Two. " + "word " * 30 + "\n```", "One. Two."),
     ],

@@ -53,7 +53,7 @@ def test_votes_that_help_are_confirmed_deployed_and_saved(tmp_path):
 
     ExemplarSet.from_program(compiled).save(tmp_path / "set.json")
     saved = ExemplarSet.load(tmp_path / "set.json")
-    restored = saved.apply(program())
+    restored = saved.apply(program(), embedder=embed)
     assert (saved.origin["optimizer"], restored.n, restored.dump_state()) == ("Auto", 3, compiled.dump_state())
     assert compare({"": restored}, test, exact, lm=lm, progress=False)[""].score == 1
 

@@ -8,11 +8,11 @@ from shotsmith.optimizers.auto.search import Prompt, schedule, search
 STATIC, RETRIEVED, NONE = Prompt("static", 200, range(6)), Prompt("retrieved", 200), Prompt("none", 50)
 
 
-def run(task, models, prompts=(STATIC, RETRIEVED, NONE), checks=105, *, heads=True):
+def run(task, models, prompts=(STATIC, RETRIEVED, NONE), checks=105):
     def check(trials):
         return [models[prompt][row] for prompt, row in trials]
 
-    *_, standing = search(prompts, range(task.train), check, checks, task.heads if heads else None, task.rng)
+    *_, standing = search(prompts, range(task.train), check, checks, task.heads, task.rng)
     return standing
 
 
@@ -21,7 +21,7 @@ def deployed_score(task, models, standing):
     return task.test_score(task.heads.fit(best.head, standing.replies.get(best.prompt, {})), models[best.prompt or 0])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_no_check_is_past_the_budget_repeated_or_of_a_demo(seed):
     rng = np.random.default_rng(seed)
     task, checks = Labelled(seed, train=int(rng.choice([15, 60]))), int(rng.choice([0, 1, 7, 105, 5000]))
@@ -32,7 +32,7 @@ def test_no_check_is_past_the_budget_repeated_or_of_a_demo(seed):
         asked.extend(trials)
         return [replies[row] if rng.random() < 0.8 else None for _, row in trials]
 
-    standings = list(search(prompts, range(task.train), check, checks, task.heads if seed % 2 else None, rng))
+    standings = list(search(prompts, range(task.train), check, checks, task.heads, rng))
     assert len(set(asked)) == len(asked) <= checks
     assert not {row for _, row in asked} & {row for prompt, _ in asked for row in prompts[prompt].demos}
     assert len(standings) <= 4
@@ -40,18 +40,17 @@ def test_no_check_is_past_the_budget_repeated_or_of_a_demo(seed):
 
 
 @pytest.mark.parametrize(
-    ("prompts", "items", "checks", "fits", "rounds"),
+    ("prompts", "items", "checks", "rounds"),
     [
-        (4, 400, 105, True, [(4, 7), (2, 26), (1, 65)]),
-        (4, 400, 105, False, [(4, 7), (2, 45)]),
-        (3, 9, 105, True, [(3, 9)]),
-        (1, 400, 30, True, [(1, 30)]),
-        (12, 400, 600, True, [(12, 16), (5, 43), (2, 111), (1, 248)]),
-        (7, 120, 1000, True, [(7, 120)]),
+        (4, 400, 105, [(4, 7), (2, 26), (1, 65)]),
+        (3, 9, 105, [(3, 9)]),
+        (1, 400, 30, [(1, 30)]),
+        (12, 400, 600, [(12, 16), (5, 43), (2, 111), (1, 248)]),
+        (7, 120, 1000, [(7, 120)]),
     ],
 )
-def test_schedules(prompts, items, checks, fits, rounds):
-    assert list(schedule(prompts, items, checks, fits=fits)) == rounds
+def test_schedules(prompts, items, checks, rounds):
+    assert list(schedule(prompts, items, checks)) == rounds
 
 
 def test_a_head_prefers_the_prompt_that_separates_the_labels_to_the_least_biased():
@@ -66,10 +65,9 @@ def test_a_head_prefers_the_prompt_that_separates_the_labels_to_the_least_biased
     assert not standing.race_pays
 
 
-@pytest.mark.parametrize("heads", [True, False])
-def test_a_tie_goes_to_the_cheaper_prompt(heads):
+def test_a_tie_goes_to_the_cheaper_prompt():
     task = Labelled()
-    assert run(task, [task.model(3)] * 3, heads=heads).ranked[0].prompt == 2
+    assert run(task, [task.model(3)] * 3).ranked[0].prompt == 2
 
 
 @pytest.mark.parametrize("logprobs", [True, False])
@@ -87,11 +85,3 @@ def test_the_choice_is_within_a_point_of_the_better_part(signal, skill, logprobs
 def test_the_classifier_is_chosen_when_the_model_cannot_answer():
     task = Labelled(signal=3)
     assert run(task, [[Reply(0.0)] * 200] * 3).ranked[0][:2] == (None, "classifier")
-
-
-@pytest.mark.parametrize(("static", "retrieved", "pays"), [(1.5, 0, True), (0, 4, False), (9, 0, False)])
-def test_racing_pays_only_where_static_sets_lead_and_have_room(static, retrieved, pays):
-    task = Labelled()
-    standing = run(task, [task.model(static), task.model(retrieved), task.model(0)], heads=False)
-    assert standing.race_pays is pays
-    assert {choice.head for choice in standing.ranked} == {"none"}

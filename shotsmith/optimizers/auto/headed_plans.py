@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.models.encoder import encode_cached
 from shotsmith.optimizers.auto.heads import HeadKind, Heads, Reply
+from shotsmith.optimizers.bootstrap import Exemplar
 from shotsmith.optimizers.problem import Problem
 from shotsmith.oracles.estimate import metric_is_free
 from shotsmith.oracles.evaluator import Access
@@ -18,6 +21,8 @@ from shotsmith.programs.plan import Plan
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import answer_fields, modules_of
 
+_FEWEST_TYPICAL = 12  # rows of a label
+
 
 class HeadedPlans:
     """Gives plans a head on the predictor `name`. Rows are known by their places in `rows`."""
@@ -25,7 +30,7 @@ class HeadedPlans:
     def __init__(
         self, problem: Problem, name: str, rows: list[Row], metric: Callable[..., Any], access: Access
     ) -> None:
-        self.name, self._rows = name, rows
+        self.name, self._rows, self._labels = name, rows, problem.labels
         signature, predictor = problem.signatures[name], dict(problem.student.named_predictors())[name]
         (self.lm,) = access.models_of(predictor)
         self._inputs = tuple(key for key in signature.input_fields if key in rows[0].inputs)
@@ -75,6 +80,17 @@ class HeadedPlans:
             return cls(problem, names[-1], rows, metric, access)
         problem.notes.append(f"No head or light classifier was tried: {reason}.")
         return None
+
+    def typical(self, exemplars: list[Exemplar]) -> list[Exemplar]:
+        """Of each label, the half that the classifier finds easiest. As demos they tell labels apart better."""
+        typicality = {self._rows[row].key: value for row, value in self.heads.typicality.items()}
+        values = np.array([typicality.get(each.row.key, -np.inf) if each.row else np.inf for each in exemplars])
+        labels, kept = np.array([self._labels.id_of(each.values) for each in exemplars]), list[int]()
+        for label in np.unique(labels):
+            own = np.flatnonzero(labels == label)
+            count = max(_FEWEST_TYPICAL, np.isfinite(values[own]).sum() // 2)
+            kept += own[np.argsort(-values[own], kind="stable")[:count]].tolist()
+        return [exemplars[index] for index in sorted(kept)]
 
     def without_replies(self) -> dict[int, Reply]:
         """What the classifier alone is judged on."""

@@ -90,6 +90,9 @@ class Heads:
         pairs = [*texts[:learned], *(label.replace("_", " ") for label in labels)]
         taught = np.r_[gold[:learned], : len(labels)]
         self._classifier, logits = fit_classifier(pairs, embed(pairs), taught, len(labels), items, embedder)
+        own_label = log_softmax(logits)[np.arange(len(items)), self._gold[items]]
+        self.typicality: dict[int, float] = dict(zip(items.tolist(), own_label.tolist(), strict=True))
+        """By training row, the log-probability that the classifier gives its label when it is fitted without it."""
         if unseen := list(texts[learned:]):
             items = np.arange(learned, len(texts))
             logits = np.array(list(map(self._classifier.logits, unseen, embed(unseen))))

@@ -14,6 +14,7 @@ from shotsmith.programs.content import as_text
 from shotsmith.programs.plan import Plan
 
 LONGEST_VALUE = 2000  # characters
+SCORED = "This scored"
 
 
 class Run(NamedTuple):
@@ -70,7 +71,7 @@ def described(run: Run, name: str, outputs: Sequence[str], metric: Callable[...,
         outcome_of(error, "metric", row, RequestLog(), Observer(False))  # raises, unless a judge gave no answer
         said = None
     _, inputs, given = steps[-1]
-    feedback = "\n".join([f"This scored {outcome.score:g}.{expected}", *([_clipped(said)] if said else [])])
+    feedback = "\n".join([f"{SCORED} {outcome.score:g}.{expected}", *([_clipped(said)] if said else [])])
     return {"Inputs": _shown(inputs), "Generated Outputs": _shown(given), "Feedback": feedback}
 
 

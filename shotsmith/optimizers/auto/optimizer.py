@@ -13,7 +13,7 @@ import numpy as np
 
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError, require_whole
-from shotsmith.optimizers.auto import proposer, rewriting, votes
+from shotsmith.optimizers.auto import pairwise, proposer, rewriting, votes
 from shotsmith.optimizers.auto.findings import Findings
 from shotsmith.optimizers.auto.headed_plans import HeadedPlans
 from shotsmith.optimizers.auto.heads import Reply
@@ -24,7 +24,9 @@ from shotsmith.optimizers.exemplar_pool import ExemplarPool
 from shotsmith.optimizers.forecast import Workload
 from shotsmith.optimizers.problem import Problem
 from shotsmith.optimizers.race.optimizer import Race
+from shotsmith.optimizers.race.priors import PRIORS, UNEVEN
 from shotsmith.optimizers.scorer import Scorer
+from shotsmith.optimizers.subsets import MANY_LABELS
 from shotsmith.optimizers.trials import Demos
 from shotsmith.oracles.estimate import Estimate
 from shotsmith.programs.plan import Plan
@@ -39,6 +41,7 @@ _RACE_ROUNDS = 2  # at the least, with its playoff
 # Unasked, the task's own model rewrites instructions only with so many checks for the search, and rows to check on.
 _WORTH_REWRITING, _WORTH_REWRITING_BESIDE_A_HEAD, _FEWEST_ROWS_TO_REWRITE = 300, 600, 30
 _SETS_UNDER_TEXTS = 3
+_FEWEST_ROWS_FOR_UNEVEN, _USUAL_UNEVEN = 48, 12  # rows that may be demos, and the demos of a usual set
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -82,7 +85,7 @@ class Auto(Race):
     def workload(self, problem: Problem) -> Workload:
         racing = super().workload(problem)
         if self.static:
-            return racing
+            return racing._replace(usual_demos=self.k or _USUAL_UNEVEN) if self._is_uneven(problem) else racing
         expected = min(racing.expected, _CHOOSING[1]) if problem.labels else racing.expected
         return racing._replace(expected=expected, most_demos=max(racing.most_demos, self.k or MANY * problem.k))
 
@@ -113,6 +116,8 @@ class Auto(Race):
         if lm := self._proposer(problem):
             evaluate.expect(lm)
         self._fill(pool, problem, evaluate)
+        if headed and self._is_uneven(problem) and pool.has_room(typical := headed.typical(pool.exemplars), problem.k):
+            pool.exemplars = typical
         first = pool.covering(pool.random_set(np.random.default_rng(self.seed)))
         ranking, starts, race_pays = [pool.plan(first)], list[Demos](), False
         yield ranking
@@ -128,24 +133,24 @@ class Auto(Race):
                 ranking = [plan] if plan.instructions != own_instructions else ranking
                 yield ranking
             evaluate.rounds_left = rounds
-        if self.static:
+        if not self.static:
+            prompts = list(candidates(problem, evaluate, pool, rng, exact_size=self.k is not None, heads=bool(headed)))
+            for standing in self._choose(prompts, rows, problem, evaluate, findings, headed, rng):
+                ranking, starts = self._plans(standing, prompts, evaluate, headed)
+                findings.chose(standing, [each.plan for each in prompts])
+                race_pays = standing.race_pays and not self.retriever
+                yield ranking
+            if race_pays and evaluate.rounds_left < _RACE_ROUNDS:
+                return
+            if not (race_pays and evaluate.checks_left() >= _WORTH_A_RACE):
+                spent = evaluate.checks_left() < _WORTH_A_RACE
+                problem.stop_reason = "settled" if not spent else "budget" if evaluate.follows_budget else "complete"
+                return
+        if self.static or not headed:
             is_rewritten = problem.blank.instructions != own_instructions
-            for ranking in self._race_static(pool, problem, evaluate, rng, is_rewritten):
+            for ranking in self._race_static(pool, problem, evaluate, rng, starts, is_rewritten):
                 findings.raced(ranking[0], evaluate.scores(ranking[0], rows), won=True)
                 yield ranking
-            return
-
-        prompts = list(candidates(problem, evaluate, pool, rng, exact_size=self.k is not None))
-        for standing in self._choose(prompts, rows, problem, evaluate, findings, headed, rng):
-            ranking, starts = self._plans(standing, prompts, evaluate, headed)
-            findings.chose(standing, [each.plan for each in prompts])
-            race_pays = standing.race_pays and not self.retriever
-            yield ranking
-        if race_pays and evaluate.rounds_left < _RACE_ROUNDS:
-            return
-        if not (race_pays and evaluate.checks_left() >= _WORTH_A_RACE):
-            spent = evaluate.checks_left() < _WORTH_A_RACE
-            problem.stop_reason = "settled" if not spent else "budget" if evaluate.follows_budget else "complete"
             return
 
         playoff = min(_PLAYOFF_ROWS, int(evaluate.checks_left()) // 4)
@@ -167,7 +172,7 @@ class Auto(Race):
         """Give the problem the best instructions that can be found. Yields a plan that has the best so far."""
         rng = np.random.default_rng(self.seed)
         if not self.static:
-            listed = islice(candidates(problem, evaluate, pool, rng, exact_size=self.k is not None), 2)
+            listed = islice(candidates(problem, evaluate, pool, rng, exact_size=True, heads=False), 2)
             prompts = [each.plan for each in listed]
         elif problem.current.size and problem.keep != "never":
             prompts = [problem.current.static()]
@@ -178,18 +183,34 @@ class Auto(Race):
             problem.reword(instructions)
             yield prompts[0].replace(instructions=instructions)
 
+    def _is_uneven(self, problem: Problem) -> bool:
+        """Whether sets may show labels in any proportions. It takes a few labels, no working, and rows to spare."""
+        answers_at_once = all(len(signature.output_fields) == 1 for signature in problem.signatures.values())
+        has_rows = len(problem.train) >= _FEWEST_ROWS_FOR_UNEVEN
+        return self.static and 2 <= len(problem.labels) <= MANY_LABELS and answers_at_once and has_rows
+
     def _race_static(
-        self, pool: ExemplarPool, problem: Problem, evaluate: Scorer, rng: np.random.Generator, is_rewritten: bool
+        self,
+        pool: ExemplarPool,
+        problem: Problem,
+        evaluate: Scorer,
+        rng: np.random.Generator,
+        starts: list[Demos],
+        is_rewritten: bool,
     ) -> Iterator[list[Plan]]:
         """Under new instructions, what the user had is a new plan too, so the race's winner must meet it."""
         count = min(_PLAYOFF_ROWS, int(evaluate.checks_left()) // 8) * (is_rewritten and problem.keep != "never")
-        for raced in pool.ranked_plans(self._race(pool, problem, evaluate, rng, held_back=2 * count)):
+        priors = UNEVEN if self._is_uneven(problem) else PRIORS
+        for raced in pool.ranked_plans(self._race(pool, problem, evaluate, rng, starts, 2 * count, priors)):
             yield raced
         if count:
             had, rows = problem.current.static(), problem.validation[-count:]
             leads = evaluate([(had, row) for row in rows]).scores - evaluate([(raced[0], row) for row in rows]).scores
             if leads.sum() >= 0 if had.size else is_gain(leads):
                 yield [had, *raced]
+
+    def _notes(self, problem: Problem) -> tuple[str, ...]:
+        return () if problem.labels and not self.static else super()._notes(problem)  # a head needs few checks
 
     def _estimate(self, problem: Problem, workload: Workload) -> Estimate:
         if self._checks_for_votes(problem):  # in the confirmation, each of the winner's checks may be a vote
@@ -221,27 +242,25 @@ class Auto(Race):
     ) -> Iterator[Standing]:
         """The pure search among kinds of prompt, whose items number `rows`."""
 
-        def check(trials: list[tuple[int, int]]) -> list[Reply | None]:
+        def check(trials: list[tuple[int, int]]) -> list[Reply]:
             checks = [(prompts[prompt].plan, rows[row]) for prompt, row in trials]
             scores, _, answers = evaluate(checks)
             logprobs = [evaluate.logprobs(*each) if self.use_probabilities else None for each in checks]
             return list(map(Reply, scores.tolist(), [None if label < 0 else label for label in answers], logprobs))
 
-        left = evaluate.checks_left()
-        least, most = _CHOOSING if headed else (2 * _WORTH_A_RACE, left)
-        rounds = max(1, evaluate.rounds_left)
-        if not headed and rounds > _RACE_ROUNDS:
-            rounds = max(1, rounds - _RACE_ROUNDS - 1)
-        elif self.batch:  # no race will follow
-            least = int(most)
-        checks = int(min(left, most, max(least, _CHOOSING_SHARE * left)))
         places = {row.key: place for place, row in enumerate(rows)}
         listed = [
             Prompt(each.kind, findings.cost(each.plan).tokens, [places[row.key] for row in each.rows])
             for each in prompts
         ]
         items = range(len(problem.train) if problem.valset_given else 0, len(rows))
-        return search(listed, items, check, checks, headed.heads if headed else None, rng, rounds)
+        left, rounds = int(evaluate.checks_left()), max(1, evaluate.rounds_left)
+        if not headed:
+            at_once = int(left * (_CHOOSING_SHARE if rounds > _RACE_ROUNDS else 1)) if self.batch else None
+            return pairwise.search(listed, items, check, left, rng, at_once)
+        least, most = _CHOOSING
+        checks = int(min(left, most, max(most if self.batch else least, _CHOOSING_SHARE * left)))  # batches: no race
+        return search(listed, items, check, checks, headed.heads, rng, rounds)
 
     @staticmethod
     def _plans(

@@ -35,16 +35,16 @@ class Candidate(NamedTuple):
 
 
 def candidates(
-    problem: Problem, evaluate: Scorer, pool: ExemplarPool, rng: np.random.Generator, *, exact_size: bool
+    problem: Problem, evaluate: Scorer, pool: ExemplarPool, rng: np.random.Generator, *, exact_size: bool, heads: bool
 ) -> Iterator[Candidate]:
     """In order of promise. Static sets come from `pool`, and retrieval from every row that may be a demo."""
     k, rows = problem.k, problem.train + ([] if problem.valset_given else problem.validation)
     first, second, third = (pool.covering(pool.random_set(rng)) for _ in range(3))
     everything = ExemplarPool(problem, evaluate, _with_rows(pool.exemplars, rows, problem))
 
-    def retrieving(source: ExemplarPool, ids: Sequence[int], static: Demos = first, few: int = 0) -> Plan:
-        retrieval = source.retrieval(ids, problem.retriever or "similar", few or k, after_static=bool(few))
-        return pool.plan(static).replace(retrieval=retrieval)
+    def retrieving(source: ExemplarPool, ids: Sequence[int], size: int = k, after: Demos = ()) -> Plan:
+        retrieval = source.retrieval(ids, problem.retriever or "similar", size, after_static=bool(after))
+        return pool.plan(after or first).replace(retrieval=retrieval)
 
     def showing(kind: PromptKind, static: Demos, plan: Plan | None = None) -> Candidate:
         return Candidate(kind, plan or pool.plan(static), static, [row for i in static if (row := pool[i].row)])
@@ -64,7 +64,10 @@ def candidates(
     yield Candidate("none", problem.blank)
     if not exact_size and len(many := pool.random_set(rng, min(MANY * k, len(pool)))) >= 2 * k:
         yield showing("many", many)
-    may_mine = len(everything) == len(rows) and not evaluate.by_batch
+    if not (heads or exact_size) and len(ids) > 4 * k:
+        yield Candidate("retrieved", retrieving(everything, ids, 2 * k))
+    # With no head, a pool's small lead over all the rows could not be seen.
+    may_mine = heads and len(everything) == len(rows) and not evaluate.by_batch
     if may_mine and _FEWEST_TO_MINE <= len(rows) <= _MINING_SHARE * evaluate.checks_left():
         on_all_rows = copy.copy(problem)
         on_all_rows.train = rows
@@ -73,7 +76,7 @@ def candidates(
         yield Candidate("retrieved", retrieving(miner.pool, miner.kept))
     yield showing("static", second)
     if static := first[:-_FEW_RETRIEVED] if exact_size else first:
-        yield showing("mixed", static, retrieving(everything, ids, static, _FEW_RETRIEVED))
+        yield showing("mixed", static, retrieving(everything, ids, _FEW_RETRIEVED, static))
     yield showing("static", third)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import dspy
 
+from shotsmith.optimizers.auto.mistakes import SCORED
 from shotsmith.oracles.requests.budget import Cost
 from shotsmith.oracles.requests.pricing import Prices
 from shotsmith.oracles.requests.provider_errors import RefusedError
@@ -18,12 +19,12 @@ USUAL_TOKENS, MOST_TOKENS = 300, 1000
 
 REPLY_TOKENS = 600
 _ANSWER_SETTINGS = ("stop", "logprobs", "top_logprobs", "response_format", "n")
-_FEWEST_WORDS = 3  # outside a block, fewer are an answer to the examples and no instruction
+_FEWEST_WORDS, _MOST_WORDS = 3, 250  # outside a block, fewer are an answer to the examples, and more are rambling
 _RULES = """
 
 The assistant is also told to give these outputs, and in what format, so do not describe a format:
 {outputs}
-Write rules that hold for new inputs, and do not copy the examples. Use at most 250 words."""
+Write rules that hold for new inputs, and do not copy the examples. Use at most {words} words."""
 
 
 def as_proposer(lm: dspy.BaseLM) -> dspy.BaseLM:
@@ -42,7 +43,7 @@ def prompt_for(signature: type[dspy.Signature], instructions: str, examples: Seq
         for name, f in signature.output_fields.items()
     ]
     prompt = gepa.prompt_renderer({"current_instruction_doc": instructions, "dataset_with_feedback": examples})
-    return prompt + _RULES.format(outputs="\n".join(outputs))
+    return prompt + _RULES.format(outputs="\n".join(outputs), words=_MOST_WORDS)
 
 
 def worst_cost(lm: dspy.BaseLM, prompt: str, stated: Mapping[str, tuple[float, float]]) -> Cost:
@@ -63,7 +64,9 @@ def instructions_in(reply: str, most_tokens: int) -> str:
     reply = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", reply).strip()
     is_unfinished = reply.count("```") == 1 and not reply.endswith("```")
     text = _gepa().output_extractor(reply[reply.find("```") :] if is_unfinished else reply)["new_instruction"]
-    if "```" not in reply and len(text.split()) < _FEWEST_WORDS:
+    if "```" not in reply and not _FEWEST_WORDS <= len(text.split()) <= _MOST_WORDS:
+        return ""
+    if SCORED in text:  # a weak model copies the examples that it was shown
         return ""
     sentences = re.split(r"(?<=[.!?\n])(?=\s)", text)
     kept = ""

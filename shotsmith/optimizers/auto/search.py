@@ -1,4 +1,4 @@
-"""Auto's search: successive halving among kinds of prompt on shared items, each judged with its best head."""
+"""Auto's search on labels: successive halving among kinds of prompt on shared items, each judged with its best head."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -65,16 +65,15 @@ def search(
     items: Sequence[int],
     check: Check,
     checks: int,
-    heads: Heads | None,
+    heads: Heads,
     rng: np.random.Generator,
     most_rounds: float = math.inf,
 ) -> Iterator[Standing]:
     """Spend at most `checks`, and yield the standing after each round that leaves something to rank.
 
-    List the prompts by promise: those that the checks or the rows cannot afford are dropped from the end. Without
-    `heads`, as for free answers, prompts are judged by their plain scores.
+    List the prompts by promise: those that the checks or the rows cannot afford are dropped from the end.
     """
-    usable = set(items) & set(heads.items if heads else items)
+    usable = set(items) & set(heads.items)
     racing, free = _affordable(prompts, usable, checks)
     if not racing:
         return
@@ -83,7 +82,7 @@ def search(
     judged: dict[int, dict[HeadKind, Judgement]] = {}
     dropped: list[tuple[int, HeadKind]] = []
     done = spent = 0
-    for width, count in schedule(len(racing), len(order), checks, fits=heads is not None, most_rounds=most_rounds):
+    for width, count in schedule(len(racing), len(order), checks, most_rounds):
         racing = racing[:width]
         trials = [(prompt, row) for prompt in racing for row in order[done:count]]
         for (prompt, row), reply in zip(trials, check(trials), strict=True):
@@ -94,36 +93,32 @@ def search(
         if not racing:
             return
         judged |= {prompt: _judge(replies[prompt], heads) for prompt in racing}
-        field, stake = {prompt: judged[prompt] for prompt in racing}, heads.stake if heads else 1.0
+        field, stake = {prompt: judged[prompt] for prompt in racing}, heads.stake
         values, promise = _values(prompts, field, stake), _values(prompts, field, _EARLY_COSTS * stake)
         leading = sorted(values, key=lambda pair: -values[pair])
         racing = list(dict.fromkeys(prompt for prompt, _ in sorted(promise, key=lambda pair: -promise[pair])))
         # A prompt that was dropped had fewer rows to be lucky on, so it stays behind those that went on.
         dropped = leading + [pair for pair in dropped if pair not in values]
         ranked = [Choice(p, kind, float(judged[p][kind].scores.mean()), len(replies[p])) for p, kind in dropped]
-        alone = Choice(None, "classifier", heads.classifier_score, len(heads.items)) if heads else None
-        parts = _parts(prompts, ranked, alone)
-        if alone:
-            ranked.insert(sum(value > 0 for value in values.values()), alone)
+        alone = Choice(None, "classifier", heads.classifier_score, len(heads.items))
+        parts = parts_of(prompts, ranked, alone)
+        ranked.insert(sum(value > 0 for value in values.values()), alone)
         pays = _race_pays(prompts, judged, ranked[0].score, stake)
         yield Standing(ranked, parts, pays, {prompt: dict(given) for prompt, given in replies.items()}, spent)
 
 
-def schedule(
-    prompts: int, items: int, checks: int, *, fits: bool, most_rounds: float = math.inf
-) -> Iterator[tuple[int, int]]:
+def schedule(prompts: int, items: int, checks: int, most_rounds: float = math.inf) -> Iterator[tuple[int, int]]:
     """For each round, how many prompts go on, and how many items each has had by its end.
 
-    Where a head is fitted, the last round is the winner's alone, since its head gains from every reply.
+    The last round is the winner's alone, since its head gains from every reply.
     """
-    last = 1 if fits else min(2, prompts)
-    rounds = int(min(_MOST_ROUNDS, most_rounds, 1 + math.ceil(math.log2(prompts / last))))
+    rounds = int(min(_MOST_ROUNDS, most_rounds, 1 + math.ceil(math.log2(prompts))))
     done = 0
-    for number, width in enumerate(np.geomspace(prompts, last, rounds).round().astype(int).tolist()):
+    for number, width in enumerate(np.geomspace(prompts, 1, rounds).round().astype(int).tolist()):
         left = rounds - number
         share = 1 if left == 1 else _FIRST_SHARE if number == 0 else 1 / left
         # With few items, what the later rounds could not spend is spent now.
-        more = max(int(checks * share / width), (checks - last * (items - done)) // width, number == 0)
+        more = max(int(checks * share / width), (checks - (items - done)) // width, number == 0)
         if more := min(more, items - done, checks // width):
             done, checks = done + more, checks - more * width
             yield width, done
@@ -140,17 +135,14 @@ def _affordable(prompts: Sequence[Prompt], items: set[int], checks: int) -> tupl
     return racing, items
 
 
-def _judge(replies: dict[int, Reply], heads: Heads | None) -> dict[HeadKind, Judgement]:
-    if heads:
-        return {kind: judgement for kind, judgement in heads.judge(replies).items() if kind != "classifier"}
-    scores = np.array([reply.score for reply in replies.values()], dtype=float)
-    return {"none": Judgement(scores, scores)}
+def _judge(replies: dict[int, Reply], heads: Heads) -> dict[HeadKind, Judgement]:
+    return {kind: judgement for kind, judgement in heads.judge(replies).items() if kind != "classifier"}
 
 
 def _values(
     prompts: Sequence[Prompt], judged: dict[int, dict[HeadKind, Judgement]], stake: float
 ) -> dict[tuple[int, HeadKind], float]:
-    """Each choice's merit, less its costs. With heads, the classifier alone has 0."""
+    """Each choice's merit, less its costs. The classifier alone has 0."""
     cheapest = min(prompt.tokens for prompt in prompts)
     return {
         (prompt, kind): judgement.merits.mean()
@@ -160,7 +152,7 @@ def _values(
     }
 
 
-def _parts(prompts: Sequence[Prompt], ranked: list[Choice], alone: Choice | None) -> Parts:
+def parts_of(prompts: Sequence[Prompt], ranked: list[Choice], alone: Choice | None) -> Parts:
     best, plain = ranked[0], {choice.prompt: choice for choice in ranked if choice.head == "none"}
     no_demos = next((plain[index] for index, p in enumerate(prompts) if p.kind == "none" and index in plain), None)
     return Parts(no_demos, plain[best.prompt], None if best.head == "none" else best, alone)

@@ -11,6 +11,8 @@ from shotsmith.optimizers.race.priors import Priors
 from shotsmith.optimizers.race.regression import Regression
 from shotsmith.optimizers.trials import Demos, Scores, Trial
 
+_LEAST_LENGTH_SD = 0.2  # lengths that differ by less say nothing
+
 
 class Posterior(NamedTuple):
     """Scores here are shares of the range of those seen."""
@@ -26,6 +28,7 @@ class Model:
 
     pool_labels: np.ndarray
     item_labels: np.ndarray
+    lengths: np.ndarray
     costs: np.ndarray
     starts: Collection[Demos]
     priors: Priors
@@ -66,6 +69,8 @@ class Model:
             agreement = _agreement(scores, results.answers == self.item_labels[items])
             terms.append((bias, priors.bias_effect[0] * agreement, priors.bias_effect[1]))
             sets_differ = max(sets_differ, agreement * biases_differ)
+        else:
+            terms.append((members @ _standard_lengths(self.lengths) / sizes, *priors.length_effect))
         features, effects, effect_sds = (np.array(column) for column in zip(*terms, strict=True))
         features = features.T - features[:, : fit.checked].mean(axis=1)
 
@@ -85,6 +90,12 @@ def _similarity(members: np.ndarray, label_mix: np.ndarray, priors: Priors) -> n
     same_mix = np.exp(-distance / (priors.label_mix_scale * distance.mean() + 1e-6))
     same_demos = priors.demo_variance * overlap + priors.pair_variance * overlap**2
     return same_demos + priors.label_mix_variance * same_mix + priors.own_variance * np.eye(len(members))
+
+
+def _standard_lengths(lengths: np.ndarray) -> np.ndarray:
+    """Each demo's, in SDs of their logarithms. A short rationale does harm, but a very long one no more good."""
+    logs = np.log1p(lengths)
+    return np.minimum((logs - logs.mean()) / max(logs.std(), _LEAST_LENGTH_SD), 1)
 
 
 def _coverage(shown: np.ndarray, sizes: np.ndarray, frequencies: np.ndarray) -> np.ndarray:

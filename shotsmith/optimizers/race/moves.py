@@ -23,13 +23,17 @@ class Moves:
         most_that_fit = int((np.sort(lengths).cumsum() <= max_length).sum())
         self._label_count = len(np.unique(labels))
         most_wanted = int(np.clip(self._label_count, *priors.most_demos))
-        self.sizes = range(k, k + 1) if k is not None else range(1, max(1, min(most_that_fit, most_wanted)) + 1)
+        most = max(1, min(most_that_fit, most_wanted))
+        self.sizes = range(k, k + 1) if k is not None else range(min(priors.fewest_demos, most), most + 1)
 
     def propose(self, ranking: list[Demos], *, mutate: bool) -> list[Demos]:
         """A round's new sets: fresh ones and, if asked, mutants of the best."""
         mutants, tops = self.priors.mutants if mutate else 0, (self.priors.parents, self.priors.leaders)
         parents, donors = (self.rng.integers(min(top, len(ranking)), size=mutants) for top in tops)
         changed = [self.mutant(ranking[parent], ranking[donor]) for parent, donor in zip(parents, donors, strict=True)]
+        for step in range(1, self.priors.most_changes):
+            start = step * mutants // self.priors.most_changes  # so that each number of changes is as common
+            changed[start:] = [self.mutant(each, ranking[0]) for each in changed[start:]]
         return changed + [self.fresh() for _ in range(self.priors.proposals - mutants)]
 
     def allows(self, demos: Demos) -> bool:
@@ -40,6 +44,11 @@ class Moves:
     def fresh(self) -> Demos:
         """A random set of a random allowed size."""
         size = self.sizes[self.rng.integers(len(self.sizes))]
+        if self.priors.uneven_labels:
+            _, label, counts = np.unique(self.labels, return_inverse=True, return_counts=True)
+            weights = (self.rng.exponential(size=len(counts)) / counts)[label]
+            drawn = self.rng.choice(len(label), size, replace=False, p=weights / weights.sum())
+            return self._within_rules(drawn.tolist())
         drawn = self.rng.choice(
             len(self.labels), min(len(self.labels), self.priors.covering_draws * size), replace=False
         )

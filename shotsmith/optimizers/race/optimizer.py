@@ -9,6 +9,7 @@ from shotsmith.optimizers.base import MOST_CHECKS, Optimizer
 from shotsmith.optimizers.exemplar_pool import KEPT_SETS, ExemplarPool
 from shotsmith.optimizers.forecast import Workload, bootstrapping
 from shotsmith.optimizers.problem import Problem
+from shotsmith.optimizers.race.priors import PRIORS, Priors
 from shotsmith.optimizers.race.search import MOST_CHECKS_AN_ITEM, race
 from shotsmith.optimizers.scorer import Scorer
 from shotsmith.optimizers.trials import Demos, Scores, Trial
@@ -19,8 +20,9 @@ DEFAULT_CHECKS = 1000
 _POOL_SIZE = 1000
 _LARGEST_K = 16
 _PILOT_ITEMS = 2
-_CHECKS_A_TRACE = 12
 _CHECKS_A_SET = 6  # on average
+_CHECKS_A_TRACE, _SEARCH_CHECKS_A_TRACE = 12, 8  # of the whole run's checks, and of its search's
+_ENOUGH = {False: 200, True: 80}  # checks for a race, by whether there are labels: with fewer it gains under 3 points
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -54,6 +56,17 @@ class Race(Optimizer):
         self._fill(pool, problem, evaluate)
         return pool.ranked_plans(self._race(pool, problem, evaluate, rng))
 
+    def _notes(self, problem: Problem) -> tuple[str, ...]:
+        traces = bootstrapping(problem, int(min(problem.search_checks, DEFAULT_CHECKS)) // _SEARCH_CHECKS_A_TRACE)
+        checks, needed = max(0, int(problem.search_checks) - traces.expected), _ENOUGH[bool(problem.labels)]
+        if checks >= needed:
+            return ()
+        return (
+            f"The budget is too small to tell sets of demos apart. It leaves about {checks:,} checks to compare them, "
+            f"and that takes {needed} or more, so expect little gain over a random set. "
+            f"A budget of {2 * needed} checks would do.",
+        )
+
     def _fill(self, pool: ExemplarPool, problem: Problem, evaluate: Scorer) -> None:
         affordable = evaluate.affordable(len(problem.student.predictors())) if evaluate.follows_budget else np.inf
         traces = int((self.checks or min(DEFAULT_CHECKS, affordable)) // _CHECKS_A_TRACE)
@@ -68,6 +81,7 @@ class Race(Optimizer):
         rng: np.random.Generator,
         starts: Sequence[Demos] = (),
         held_back: int = 0,
+        priors: Priors = PRIORS,
     ) -> Iterator[list[Demos]]:
         """`held_back` checks, and a round for them, are left for what the caller does next."""
         first = starts[0] if starts else pool.covering(pool.random_set(rng))
@@ -97,6 +111,7 @@ class Race(Optimizer):
             lengths=pool.lengths,
             max_length=problem.max_length,
             most_rounds=max(1, rounds),
+            priors=priors,
         ):
             problem.stop_reason = "settled" if standing.settled else unsettled
             yield standing.ranking

@@ -35,8 +35,11 @@ class Priors:
     optimism: float = 2.0  # sets are checked in order of their mean plus this many SDs
     covering_share: float = 0.7  # of fresh sets cover all the labels that they can; the rest test whether that helps
     covering_draws: int = 4  # rows drawn for each demo, to cover the labels from
+    uneven_labels: bool = False  # in place of both, each fresh set draws its labels in random proportions
+    most_changes: int = 1  # in a mutant
     from_pool: float = 0.55  # the share of mutants with a new demo from the pool
     from_leader: float = 0.3  # and with one from another leader. The rest only change the order.
+    fewest_demos: int = 1  # with k=None
     most_demos: tuple[int, int] = (12, 48)  # with k=None, the number of labels, kept within these
     demo_cost: float = 0.002  # with k=None, the share of the scores' range that a demo of average length must add
 
@@ -56,6 +59,7 @@ class Priors:
     start_effect: Normal = (0.1, 0.1)  # of being a starting set
     size_effect: Normal = (0.05, 0.1)  # of the logarithm of the size
     size_curvature: Normal = (0.0, 0.05)  # of that logarithm's squared distance from the usual size's
+    length_effect: Normal = (0.05, 0.08)  # with no labels, of demos that are one SD longer
     usual_size: int = 4
     bias_effect: Normal = (-2.2, 0.45)  # of the distance between the shares of the answers and of the gold labels
 
@@ -66,3 +70,14 @@ class Priors:
 
 
 PRIORS = Priors()
+
+UNEVEN = Priors(
+    uneven_labels=True,
+    most_changes=4,
+    fewest_demos=6,
+    most_demos=(16, 16),
+    demo_cost=0.0005,
+    first_round_items=4,
+    coverage_effect=(0.0, 0.25),
+)
+"""For a few labels. A model gives a label more often the more demos have it, so uneven shares can undo its bias."""

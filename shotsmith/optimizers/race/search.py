@@ -45,7 +45,7 @@ def race(
         pool_labels, item_labels = np.zeros(pool, int), np.zeros(items, int)
     lengths = np.ones(pool) if lengths is None else lengths
     moves = Moves(pool_labels, lengths, k, max_length, rng, priors)
-    model = Model(pool_labels, item_labels, lengths / (lengths.mean() or 1) * (k is None), starts, priors)
+    model = Model(pool_labels, item_labels, lengths, lengths / (lengths.mean() or 1) * (k is None), starts, priors)
     schedule = Schedule(remaining, item_labels, priors, most_rounds)
     scores: dict[Trial, float] = {}
 
