@@ -10,6 +10,7 @@ from typing import Any
 import dspy
 
 from shotsmith.benchmarks.splits import Splits, is_held_out, split_by
+from shotsmith.data.readers.rationales import split_working
 from shotsmith.programs.answers import whole_number
 from shotsmith.storage import read_json
 
@@ -77,11 +78,11 @@ def clinc150(folder: Path) -> Splits:
 
 def gsm8k(folder: Path) -> Splits:
     def row(record: dict[str, Any]) -> dspy.Example:
-        working, answer = record["answer"].rsplit("####", 1)
+        working, answer = split_working(record["answer"])
         return _row(
             {"question": record["question"]},
-            reasoning=_one_paragraph(re.sub(r"<<.*?>>", "", working)),
-            answer=answer.strip().replace(",", ""),
+            reasoning=_one_paragraph(working),
+            answer=answer.replace(",", ""),
         )
 
     return Splits(*([row(record) for record in _json_lines(folder / name)] for name in ("train.jsonl", "test.jsonl")))

@@ -14,6 +14,7 @@ from shotsmith.cli.options import (
     Retriever,
     Seed,
     TaskOptions,
+    TeacherOptions,
     TestSize,
     Votes,
     with_option_groups,
@@ -29,6 +30,7 @@ def run(
     options: ModelOptions,
     task_options: TaskOptions,
     proposer: ProposerOptions,
+    teaching: TeacherOptions,
     optimizer: Annotated[str, Option(help="auto, race, explora or feeder.")] = "auto",
     static: Annotated[
         bool, Option("--static", help="Keep Auto to what plain DSPy loads: no retrieval, no head.")
@@ -48,7 +50,7 @@ def run(
 ) -> None:
     """Find the best plan for a file of labelled rows, and test it on rows held out."""
     from shotsmith.cli.held_out import HeldOutTest
-    from shotsmith.cli.models import connected, may_start, proposing_model
+    from shotsmith.cli.models import connected, may_start, proposing_model, teacher_for
     from shotsmith.cli.outputs import OutFolder, compiled_files
     from shotsmith.cli.splits import hold_out
     from shotsmith.cli.task import load_task
@@ -67,7 +69,8 @@ def run(
     may_be_more = bool(retriever) or (optimizer.lower() == "auto" and not static)
     with connected(options) as access:
         random_demos = demos | {"k": demos["k"] or min(6, len(train))}
-        test = HeldOutTest(task, split, access, contenders=1 + may_be_more, votes=votes, **random_demos)
+        teacher = teacher_for(task, teaching, options, access)
+        test = HeldOutTest(task, split, access, teacher, contenders=1 + may_be_more, votes=votes, **random_demos)
         settings: dict[str, Any] = demos | {"retriever": retriever}
         if (writer := proposing_model(proposer, options, access)) is not None:
             if optimizer.lower() != "auto":
@@ -75,10 +78,10 @@ def run(
             settings["proposer"] = writer
         search = _optimizer(optimizer, static, task.metric, checks, test.checks_left, settings | access.as_keywords())
         search.most_waits -= test.waits
-        estimate = (search.estimate(task.program, train) + test.estimate()).within(access.budget)
+        estimate = (search.estimate(task.program, train, teacher=teacher) + test.estimate()).within(access.budget)
         if not may_start(estimate, options, access, folder):
             return
-        compiled = search.compile(task.program, train)
+        compiled = search.compile(task.program, train, teacher=teacher)
         assert search.report
         test.run_and_save({"compiled": compiled}, search.report, folder)
 

@@ -118,7 +118,10 @@ def _rows_new_to(results: list["SavedResult"], task: "FileTask", notes: list[str
 def _unknown_labels(result: "SavedResult", task: "FileTask") -> list[str]:
     from shotsmith.data.wording import listed, shown
 
-    known, found = result.spec.label_sets, task.spec.label_sets
+    known, found = (
+        spec.label_sets | {name: shape.labels for name, shape in spec.lists.items()}
+        for spec in (result.spec, task.spec)
+    )
     unknown = [shown(label) for name in known for label in found.get(name, ()) if label not in known[name]]
     return [f"The result cannot answer {listed(unknown)}, so rows labelled so count as wrong."] if unknown else []
 

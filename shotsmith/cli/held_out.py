@@ -40,10 +40,19 @@ class HeldOutTest:
     """Scores `contenders` programs beside no demos and random demos, on as many rows as the caps allow."""
 
     def __init__(
-        self, task: FileTask, split: HoldOut, access: Access, *, contenders: int, votes: int = 1, **demos: Any
+        self,
+        task: FileTask,
+        split: HoldOut,
+        access: Access,
+        teacher: dspy.Module | None,
+        *,
+        contenders: int,
+        votes: int = 1,
+        **demos: Any,
     ) -> None:
         """`demos` are the `k`, `seed` and `max_demo_tokens` of the random sets."""
         self._task, self._pool, self._access = task, split.train[:_RANDOM_POOL], access
+        self._teacher = teacher  # the random demos have it too, or the gain would be the teacher's
         self._blank = Plan.of(task.program).without_demos()
         self._votes = Votes(n=votes) if votes > 1 else None
         self.rows = split.test
@@ -52,7 +61,7 @@ class HeldOutTest:
         self._random = _RandomSets(task.metric, retriever="random", **demos, **quiet)
         self._checks_a_row = (2 + contenders) * votes
         self._sample = self._pool[: self._random.k]
-        self._traces = self._random.estimate(task.program, self._pool)
+        self._traces = self._random.estimate(task.program, self._pool, teacher=teacher)
         each = self._cost_of(self._pool[:5]).for_planning
         self._per_check = {name: getattr(each, name) / len(self._pool[:5]) for name in Cost.__slots__}
         affordable = checks_within(access.budget_in_force().limits, self._traces.expected, self._per_check)
@@ -103,7 +112,7 @@ class HeldOutTest:
         if not (rows := self.rows[: int(max(0, min(len(self.rows), room)))]):
             return None
         blank = self._blank.apply(self._task.program)
-        drawn = Plan.of(self._random.compile(blank, self._pool))
+        drawn = Plan.of(self._random.compile(blank, self._pool, teacher=self._teacher))
         shared = {name: spec.replace(sets=_RANDOM_SETS) for name, spec in drawn.retrieval.items()}
         programs = {NO_DEMOS: blank, RANDOM: drawn.replace(retrieval=shared).apply(blank), **contenders}
         programs = {name: self._voting(program) for name, program in programs.items()}

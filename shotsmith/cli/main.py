@@ -2,9 +2,11 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+from shotsmith import __version__
 from shotsmith.cli import bench, cache, compile, demo, evaluate, export, finetune, mine, predict, transfer
 from shotsmith.cli.terminal import say
 from shotsmith.errors import ShotsmithError
@@ -26,6 +28,21 @@ app.command("transfer")(transfer.command)
 app.command("bench")(bench.command)
 app.command("finetune")(finetune.command)
 app.command("cache")(cache.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"shotsmith {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -6,7 +6,18 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from shotsmith.cli.options import OUT, File, ModelOptions, Out, Rounds, Seed, TaskOptions, was_given, with_option_groups
+from shotsmith.cli.options import (
+    OUT,
+    File,
+    ModelOptions,
+    Out,
+    Rounds,
+    Seed,
+    TaskOptions,
+    TeacherOptions,
+    was_given,
+    with_option_groups,
+)
 
 POOL_FILE, ROWS_FILE, CHAT_FILE, EARLIER_FILE = "pool.json", "pool.jsonl", "chat.jsonl", "pool-before-update.json"
 
@@ -17,6 +28,7 @@ def command(
     file: File,
     options: ModelOptions,
     task_options: TaskOptions,
+    teaching: TeacherOptions,
     depth: Annotated[int, Option(min=0, help="Levels of the sufficiency tree; 0 climbs to the root.")] = 1,
     rounds: Rounds = 1,
     require_gain: Annotated[
@@ -31,7 +43,7 @@ def command(
     out: Out = OUT,
 ) -> None:
     """Mine the rows that stand for all the others (FEEDER), for retrieval or fine-tuning."""
-    from shotsmith.cli.models import connected, may_start
+    from shotsmith.cli.models import connected, may_start, teacher_for
     from shotsmith.cli.outputs import REPORT_FILE, OutFolder, origin_with, require_checks
     from shotsmith.cli.result import EXEMPLARS_FILE
     from shotsmith.cli.spec import TaskSpec, model_named_by
@@ -62,10 +74,11 @@ def command(
             seed=seed,
             **access.as_keywords(),
         )
-        estimate = feeder.estimate_mining(task.program, task.rows, update=earlier)
+        teacher = teacher_for(task, teaching, options, access)
+        estimate = feeder.estimate_mining(task.program, task.rows, teacher=teacher, update=earlier)
         if not may_start(estimate, options, access, folder):
             return
-        pool = feeder.mine(task.program, task.rows, update=earlier)
+        pool = feeder.mine(task.program, task.rows, teacher=teacher, update=earlier)
         assert pool.report
         require_checks(pool.report)
         output.say(pool.report)

@@ -14,8 +14,9 @@ from dspy import LMError
 from dspy.lm15 import LM15Error
 
 from shotsmith._dspy import resolve
-from shotsmith.cli.options import ModelOptions, ProposerOptions
+from shotsmith.cli.options import ModelOptions, ProposerOptions, TeacherOptions
 from shotsmith.cli.outputs import OutFolder
+from shotsmith.cli.task import FileTask
 from shotsmith.errors import InputError, require_extra
 from shotsmith.models.local import PREFIX, LocalLM
 from shotsmith.optimizers.auto.proposer import REPLY_TOKENS
@@ -29,6 +30,7 @@ from shotsmith.oracles.requests.pricing import FLEX, Prices
 from shotsmith.oracles.requests.redaction import without_secrets
 from shotsmith.programs.adapters import ADAPTERS
 from shotsmith.programs.sampling import has_fixed_temperature
+from shotsmith.programs.structure import with_lm
 
 _LOCAL_THREADS = 64  # fuller batches
 
@@ -148,11 +150,39 @@ def proposing_model(own: ProposerOptions, options: ModelOptions, access: Access)
         if own.proposer_api_base or own.proposer_price:
             raise InputError("--proposer-api-base and --proposer-price describe --proposer. Name that model too.")
         return None if own.proposer is None else False
-    is_local = own.proposer.startswith(PREFIX)
-    address = own.proposer_api_base or (None if is_local else options.api_base)
-    named = ModelOptions(own.proposer, address, options.engine, timeout=options.timeout, price=own.proposer_price)
+    named = _beside(options, own.proposer, own.proposer_api_base, own.proposer_price)
     assert access.budget
-    return second_model(named, REPLY_TOKENS if is_local else None, access.budget, "--proposer-price")
+    return second_model(
+        named, REPLY_TOKENS if own.proposer.startswith(PREFIX) else None, access.budget, "--proposer-price"
+    )
+
+
+def teacher_for(task: FileTask, own: TeacherOptions, options: ModelOptions, access: Access) -> dspy.Module | None:
+    """The task's program on the model of `--teacher`, which the task then records."""
+    if own.teacher is None:
+        if own.teacher_api_base or own.teacher_price:
+            raise InputError("--teacher-api-base and --teacher-price describe --teacher. Name that model too.")
+        return None
+    named = _beside(options, own.teacher, own.teacher_api_base, own.teacher_price)
+    assert access.budget
+    lm = second_model(named, None, access.budget, "--teacher-price")
+    outputs = {name for predictor in task.program.predictors() for name in predictor.signature.output_fields}
+    if all(name in row for row in task.rows for name in outputs):
+        remedy = "Give --rationale none" if task.spec.rationale else "Give --chain-of-thought"
+        options.output.say(f"The rows are whole demos, so the teacher is not asked. {remedy} to have it reason.\n")
+        return None
+    inherits = named.api_base and not own.teacher_api_base
+    options.output.say(f"Teacher: {own.teacher}{', at the address of --api-base' * bool(inherits)}.\n")
+    task.spec.teacher = lm.model
+    return with_lm(task.program, lm)
+
+
+def _beside(options: ModelOptions, model: str, address: str | None, price: str | None) -> ModelOptions:
+    """A second model is at the first one's address unless it has its own, so that no row goes elsewhere unasked."""
+    address = address or (None if model.startswith(PREFIX) else options.api_base)
+    return ModelOptions(
+        model, None if address == "none" else address, options.engine, timeout=options.timeout, price=price
+    )
 
 
 def may_start(estimate: Estimate, options: ModelOptions, access: Access, folder: OutFolder | None = None) -> bool:

@@ -85,9 +85,26 @@ class ProposerOptions:
 
 
 @dataclass
+class TeacherOptions:
+    teacher: Annotated[
+        str | None, Option(metavar="MODEL", help="Writes what the demos lack, such as reasoning.  [default: --model]")
+    ] = None
+    teacher_api_base: Annotated[
+        str | None, Option(help="The address of --teacher, or 'none' for its provider's.  [default: --api-base]")
+    ] = None
+    teacher_price: Annotated[str | None, Option(metavar="IN,OUT", help="As --price, for --teacher.")] = None
+
+
+@dataclass
 class TaskOptions:
     inputs: Annotated[list[str] | None, Option("--input", help="An input column; repeat it for more.")] = None
     outputs: Annotated[list[str] | None, Option("--output", help="An output column; repeat it for more.")] = None
+    lists: Annotated[
+        list[str] | None, Option("--list", help="An output column that holds lists, to be scored by F1.")
+    ] = None
+    rationale: Annotated[
+        str | None, Option(metavar="COLUMN", help="The demos' reasoning, or 'none'. It implies --chain-of-thought.")
+    ] = None
     instructions: Annotated[str | None, Option(help="The task's wording.")] = None
     encoding: Encoding = None
     chain_of_thought: Annotated[bool, Option("--chain-of-thought", help="Reason before answering.")] = False

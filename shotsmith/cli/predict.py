@@ -35,10 +35,10 @@ def command(
     from shotsmith.cli.models import connected, may_start
     from shotsmith.cli.predictions_file import PredictionsFile
     from shotsmith.cli.result import SavedResult
-    from shotsmith.cli.task import typed_value
     from shotsmith.cli.user_code import import_program
     from shotsmith.data.readers.unlabelled import read_unlabelled
     from shotsmith.data.rows import inputs_of
+    from shotsmith.data.typed_cells import typed_value
     from shotsmith.oracles.predict import Predictions
     from shotsmith.programs.structure import field_types
 

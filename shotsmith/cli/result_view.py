@@ -1,12 +1,13 @@
 """A result as the user reads it: its demos and mistakes in the terminal, a page, and a file of predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import dspy
 from rich.cells import cell_len, set_cell_size
 
+from shotsmith.cli.metric import FileMetric
 from shotsmith.cli.task import FileTask
 from shotsmith.data.writers import write_table
 from shotsmith.optimizers.plan_words import in_words, rewritten, static_demos
@@ -77,13 +78,24 @@ class ResultView:
         return "\n".join(lines)
 
     def confusions(self) -> str:
-        lines = []
+        lines = [*self._by_output()]
         for confusion in self._test.confusions(self._name) if self._test else ():
             if mistakes := confusion.mistakes()[:_MOST_CONFUSIONS]:
                 lines.append(f"\nWorst confusions in {confusion.field} (rows, expected -> answered):")
             for *pair, count in mistakes:
                 lines.append(f"  {count:>4,}  {' -> '.join(one_line(label, _LABEL_WIDTH) for label in pair)}")
         return "\n".join(lines)
+
+    def _by_output(self) -> Iterator[str]:
+        metric, test = self._task.metric, self._test
+        if test and isinstance(metric, FileMetric) and len(metric.outputs) > 1:
+            yield "\nEach output by itself:"
+            answered = list(zip(test.scored, test[self._name].answers, strict=True))
+            for name, score in metric.outputs.items():
+                total = sum(
+                    score(row.example, name, each.values[name]) for row, each in answered if name in each.values
+                )
+                yield f"  {total / test.rows:>6.1%}  {name}"
 
     def write(self, folder: Path, names: Sequence[str]) -> None:
         page_name, predictions_name = names

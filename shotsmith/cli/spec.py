@@ -5,6 +5,7 @@ from typing import Any, Literal
 import dspy
 import pydantic
 
+from shotsmith.data.readers.list_shapes import ListShape
 from shotsmith.errors import InputError
 from shotsmith.models.local import PREFIX
 from shotsmith.programs.as_tested import ModelSettings
@@ -28,8 +29,15 @@ class TaskSpec(pydantic.BaseModel):
     label_sets: dict[str, list[str]] = {}
     structured: list[str] | None = None
     """The fields that hold lists or objects. Release 0.1 did not record them."""
+    lists: dict[str, ListShape] = {}
+    """The outputs that are scored by F1."""
+    worked: list[str] = []
+    """The outputs whose cells held their working before `####`."""
     instructions: str | None = None
     chain_of_thought: bool = False
+    rationale: str | bool = False
+    """The column that gave the demos their reasoning, or True if the working in the answers did."""
+    teacher: str | None = None
     program: str | None = None
     metric: str | None = None
     """The user's own code, by name. It is never imported from here."""
@@ -52,6 +60,8 @@ class TaskSpec(pydantic.BaseModel):
     def _type_of(self, name: str) -> Any:
         if name in self.label_sets:
             return Literal[tuple(self.label_sets[name])]
+        if name in self.lists:
+            return self.lists[name].annotation()
         return Any if name in (self.structured or ()) else str
 
     @classmethod

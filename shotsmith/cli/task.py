@@ -1,25 +1,23 @@
 """From a data file and a command's options to a program, a metric and rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import dspy
 
-from shotsmith._dspy import parse_value
+from shotsmith.cli.metric import FileMetric, OutputScore, f1, same_answer, same_final_answer, same_label
 from shotsmith.cli.options import TaskOptions
 from shotsmith.cli.spec import TaskSpec
+from shotsmith.cli.typed_rows import read_for
 from shotsmith.cli.user_code import import_program, imported
-from shotsmith.data.readers import field_name, limits, read_dataset, read_table
-from shotsmith.data.rows import distinct, read_rows
-from shotsmith.data.wording import shown
+from shotsmith.data.readers import Dataset, Reading, field_name, read_dataset
+from shotsmith.data.readers.rationales import REASONING
 from shotsmith.errors import InputError
-from shotsmith.programs import vote
 from shotsmith.programs.content import normalised
-from shotsmith.programs.labels import allows_none, closed_set
+from shotsmith.programs.labels import closed_set
 from shotsmith.programs.structure import answers_of, field_types
-from shotsmith.storage import nests_deeper
 
 EXACT = "exact"
 _LONG_WORDS, _LONG_CHARACTERS = 10, 80
@@ -41,15 +39,87 @@ def load_task(path: Path, options: TaskOptions, saved: TaskSpec | None = None) -
     if saved.program and not options.program:
         # A file must never decide what code is imported.
         raise InputError(f"These demos are for your own program. Name it again: --program {saved.program}.")
-    task = _own_program(path, options) if options.program else _from_columns(path, options, saved)
-    task.spec.metric = options.metric
+    inputs, outputs = options.inputs or saved.inputs, options.outputs or ([] if options.lists else saved.outputs)
+    if options.program:
+        if options.instructions or options.chain_of_thought:
+            raise InputError(
+                "--instructions and --chain-of-thought do not apply to --program. Set them in your program."
+            )
+        program, inputs, outputs = import_program(options.program), options.inputs or [], options.outputs or []
+        reading = _reading(options, saved, reasons=_reasons_once(program))
+        data = read_for(program, path, inputs, outputs, options.encoding, reading)
+        spec = TaskSpec(inputs=data.inputs, outputs=data.outputs, program=options.program)
+        description = [f"{len(data.rows):,} rows for {options.program}. Output: {', '.join(data.outputs)}."]
+    else:
+        reasons = options.chain_of_thought or bool(options.rationale) or saved.chain_of_thought
+        outputs, reading = [*outputs, *(options.lists or ())], _reading(options, saved, reasons=reasons)
+        data = read_dataset(path, inputs=inputs, outputs=outputs, encoding=options.encoding, reading=reading)
+        spec = _spec_of(data, options.instructions or saved.instructions, saved, reasons=reasons)
+        program, description = spec.build(), _describe(spec, len(data.rows))
+    spec.lists, spec.worked, spec.metric = data.lists, data.worked, options.metric
+    spec.rationale = reading.keeps_reasoning and (data.rationale or bool(data.worked))
+    rows = [dspy.Example(row).with_inputs(*data.inputs) for row in data.rows]
+    task = FileTask(
+        program,
+        _default_metric(spec, program, exact=(options.metric or saved.metric) == EXACT),
+        rows,
+        description,
+        spec,
+    )
     if options.metric not in (None, EXACT):
         task.metric = imported(str(options.metric), "--metric")
     elif not options.metric and saved.metric != EXACT:
         _refuse_long_answers(task)
         if saved.metric:
-            task.description.append(f"Scoring by equal answers. The result was made with --metric {saved.metric}.")
+            description.append(f"Scoring by equal answers. The result was made with --metric {saved.metric}.")
+    description += [*_how_it_is_read(task), *data.notes]
     return task
+
+
+def _reasons_once(program: dspy.Module) -> bool:
+    """With several predictors, nothing tells whose reasoning a rationale is."""
+    first, *others = program.predictors() or [None]
+    return bool(first and not others and REASONING in first.signature.output_fields.keys() - answers_of(program))
+
+
+def _reading(options: TaskOptions, saved: TaskSpec, *, reasons: bool) -> Reading:
+    """A result's task is read as it was then. A user's metric gets the cells that it was written for."""
+    is_new = not saved.outputs or bool(options.outputs and set(map(field_name, options.outputs)) - set(saved.outputs))
+    if options.rationale and not reasons:
+        raise InputError("--rationale needs a program that is one dspy.ChainOfThought. Leave it out.")
+    wanted = options.rationale.lower() != "none" if options.rationale else is_new or bool(saved.rationale)
+    return Reading(
+        lists=dict.fromkeys(options.lists or ()) | ({} if is_new else saved.lists),
+        finds_lists=is_new and not options.metric,
+        splits_working=(reasons or options.metric in (None, EXACT)) if is_new else bool(saved.worked),
+        reasons=reasons,
+        keeps_reasoning=reasons and wanted,
+        rationale=options.rationale if wanted else None,
+        saved_rationale=saved.rationale if isinstance(saved.rationale, str) else None,
+    )
+
+
+def _default_metric(spec: TaskSpec, program: dspy.Module, *, exact: bool) -> FileMetric:
+    def score_of(name: str) -> OutputScore:
+        if name in spec.lists and not exact:
+            return f1
+        if closed_set(field_types(program).get(name)):
+            return same_label
+        return same_final_answer if name in spec.worked else same_answer
+
+    return FileMetric({name: score_of(name) for name in spec.outputs})
+
+
+def _how_it_is_read(task: FileTask) -> Iterator[str]:
+    spec = task.spec
+    if isinstance(task.metric, FileMetric) and f1 in task.metric.outputs.values():
+        yield f"Scoring {', '.join(spec.lists)} by F1, in any order. Give --metric {EXACT} to compare whole cells."
+    if spec.worked:
+        advice = "" if REASONING in field_types(task.program) else " With --chain-of-thought, demos show the working."
+        yield f"The answer is what follows ####.{advice}"
+    if spec.rationale:
+        source = "the working before it" if spec.rationale is True else f"the column {spec.rationale}"
+        yield f"The demos' reasoning is {source}, which {sum(REASONING in row for row in task.rows):,} rows have."
 
 
 def _refuse_long_answers(task: FileTask) -> None:
@@ -65,9 +135,7 @@ def _refuse_long_answers(task: FileTask) -> None:
             )
 
 
-def _from_columns(path: Path, options: TaskOptions, saved: TaskSpec) -> FileTask:
-    inputs, outputs = options.inputs or saved.inputs, options.outputs or saved.outputs
-    data = read_dataset(path, inputs=inputs, outputs=outputs, encoding=options.encoding)
+def _spec_of(data: Dataset, instructions: str | None, saved: TaskSpec, *, reasons: bool) -> TaskSpec:
     labels = {name: found for name, found in data.labels.items() if name not in saved.outputs}
     for name in saved.label_sets.keys() & data.outputs:  # the saved labels stay, though this file may lack some
         spellings = [*(str(row[name]) for row in data.rows), *saved.label_sets[name]]
@@ -75,89 +143,21 @@ def _from_columns(path: Path, options: TaskOptions, saved: TaskSpec) -> FileTask
     given, wanted = (
         " and ".join(name.replace("_", " ").strip() for name in side) for side in (data.inputs, data.outputs)
     )
-    instructions = (
-        options.instructions or saved.instructions or data.instructions or f"Given the {given}, give the {wanted}."
-    )
-    reasons = options.chain_of_thought or saved.chain_of_thought
-    if reasons and "reasoning" in data.rows[0]:
+    fields = [*data.inputs, *data.outputs]
+    if reasons and REASONING in fields:
         raise InputError("--chain-of-thought adds a field named reasoning, and so is a column. Rename the column.")
-    spec = TaskSpec(
+    return TaskSpec(
         inputs=data.inputs,
         outputs=data.outputs,
         label_sets=labels,
-        structured=[name for name in data.rows[0] if not all(isinstance(row[name], str) for row in data.rows)],
-        instructions=instructions,
+        structured=[name for name in fields if not all(isinstance(row[name], str) for row in data.rows)],
+        lists=data.lists,
+        instructions=instructions or data.instructions or f"Given the {given}, give the {wanted}.",
         chain_of_thought=reasons,
     )
-    shapes = "; ".join(f"one of {len(labels[name])} labels" if name in labels else "free text" for name in data.outputs)
-    return FileTask(
-        spec.build(),
-        _same_answer({name: name in labels for name in data.outputs}),
-        [dspy.Example(row).with_inputs(*data.inputs) for row in data.rows],
-        [
-            f"{len(data.rows):,} rows. Input: {', '.join(data.inputs)}. Output: {', '.join(data.outputs)} ({shapes}).",
-            f"Instructions: {instructions}",
-            *data.notes,
-        ],
-        spec,
-    )
 
 
-def _own_program(path: Path, options: TaskOptions) -> FileTask:
-    if options.instructions or options.chain_of_thought:
-        raise InputError("--instructions and --chain-of-thought do not apply to --program. Set them in your program.")
-    program = import_program(str(options.program))
-    table = read_table(path, encoding=options.encoding)
-    types = field_types(program)
-    fields = {field_name(name): name for name in types}
-    columns = [fields.get(column, column) for column in table.columns]
-    inputs, outputs = (
-        [fields.get(field_name(n), field_name(n)) for n in side or ()] for side in (options.inputs, options.outputs)
-    )
-    outputs = outputs or [name for name in answers_of(program) if name in columns] or columns[-1:]
-    if unknown := [name for name in (*inputs, *outputs) if name not in columns]:
-        raise InputError(f"{path} has no column {unknown[0]!r}. Its columns are {', '.join(columns)}.")
-    rows: list[dspy.Example] = []
-    blank, names = [], []
-    for number, cells in zip(table.numbers, table.rows, strict=True):
-        values = dict(zip(columns, (cells[column] for column in table.columns), strict=True))
-        optional = [name for name in outputs if allows_none(types.get(name))]
-        values |= {name: None for name in optional if values[name] == ""}
-        if not optional and all(values[name] in (None, "") for name in outputs):
-            blank.append(str(number))
-            continue
-        row = dspy.Example({name: typed_value(value, types.get(name), name, number) for name, value in values.items()})
-        rows.append(row.with_inputs(*inputs) if inputs else row)
-        names.append(f"row {number}")
-    description = [f"{len(rows):,} rows for {options.program}. Output: {', '.join(outputs)}.", *table.notes]
-    if blank:
-        description.append(f"Left out for having no answer: rows {', '.join(blank[:10])} ({len(blank)} in all).")
-    rows = [row.example for row in distinct(read_rows(rows, "file", program, description, names), program, description)]
-    metric = _same_answer({name: bool(closed_set(types.get(name))) for name in outputs})
-    spec = TaskSpec(inputs=list(rows[0].inputs().keys()), outputs=outputs, program=options.program)
-    return FileTask(program, metric, rows, description, spec)
-
-
-def typed_value(value: Any, annotation: Any, name: str, number: int) -> Any:
-    """A cell's text as the type that the program declares. The optimizer matches a closed set's labels itself."""
-    if not isinstance(value, str) or annotation in (None, str, dspy.Reasoning) or closed_set(annotation):
-        return value
-    try:
-        parsed = parse_value(value, annotation)
-    except (ValueError, RecursionError):
-        raise InputError(f"Row {number} has {name}={shown(value)}, which is no {annotation}. Mend the row.") from None
-    if nests_deeper(parsed, limits.MAX_DEPTH):
-        raise limits.too_deep(f"Row {number}, in {name},")
-    return parsed
-
-
-def _same_answer(is_label: dict[str, bool]) -> Callable[..., bool]:
-    """Labels must be equal. Free answers are compared as votes are, so 1,000 is 1000.0 and -5 is not 5."""
-
-    def key(values: dspy.Example, name: str) -> Any:
-        return normalised(values[name]) if is_label[name] else vote.ballot({name: values[name]})
-
-    def same_answer(example: dspy.Example, prediction: dspy.Prediction) -> bool:
-        return all(key(example, name) == key(prediction, name) for name in is_label)
-
-    return same_answer
+def _describe(spec: TaskSpec, rows: int) -> list[str]:
+    shapes = {name: f"one of {len(labels)} labels" for name, labels in spec.label_sets.items()} | spec.lists
+    outputs = f"{', '.join(spec.outputs)} ({'; '.join(str(shapes.get(name, 'free text')) for name in spec.outputs)})"
+    return [f"{rows:,} rows. Input: {', '.join(spec.inputs)}. Output: {outputs}.", f"Instructions: {spec.instructions}"]

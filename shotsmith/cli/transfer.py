@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from shotsmith.cli.options import ModelOptions, Out, Seed, TaskOptions, TestSize, with_option_groups
+from shotsmith.cli.options import ModelOptions, Out, Seed, TaskOptions, TeacherOptions, TestSize, with_option_groups
 
 if TYPE_CHECKING:
     from shotsmith.cli.outputs import OutFolder
@@ -17,6 +17,7 @@ def command(
     exemplars: Annotated[Path, Argument(help="An exemplars.json, or the folder that holds it.")],
     options: ModelOptions,
     task_options: TaskOptions,
+    teaching: TeacherOptions,
     file: Annotated[Path | None, Argument(help="Labelled rows to check on. With none, the set is only copied.")] = None,
     checks: Annotated[int | None, Option(min=1, help="The checks to plan for.  [default: 200]")] = None,
     test_size: TestSize = None,
@@ -25,7 +26,7 @@ def command(
 ) -> None:
     """Move demos to the model named by --model, racing them there against fresh ones if rows are given."""
     from shotsmith.cli.held_out import HeldOutTest
-    from shotsmith.cli.models import connected, may_start
+    from shotsmith.cli.models import connected, may_start, teacher_for
     from shotsmith.cli.outputs import OutFolder, compiled_files
     from shotsmith.cli.result import exemplars_path
     from shotsmith.cli.spec import TaskSpec
@@ -52,14 +53,15 @@ def command(
         )
         k = max(1, *(len(predictor.demos) for predictor in copied.predictors()))
         may_be_more = source != source.static() or source.origin.get("settings", {}).get("static") is False
-        test = HeldOutTest(task, split, access, contenders=2 + may_be_more, votes=votes, k=k, seed=seed)
+        teacher = teacher_for(task, teaching, options, access)
+        test = HeldOutTest(task, split, access, teacher, contenders=2 + may_be_more, votes=votes, k=k, seed=seed)
         checks = checks or min(DEFAULT_CHECKS, test.checks_left or DEFAULT_CHECKS)
         search = verifier(task.metric, source, task.program, checks=checks, seed=seed, **access.as_keywords())
         search.most_waits -= test.waits
-        estimate = (search.estimate(task.program, split.train) + test.estimate()).within(access.budget)
+        estimate = (search.estimate(task.program, split.train, teacher=teacher) + test.estimate()).within(access.budget)
         if not may_start(estimate, options, access, folder):
             return
-        moved = search.compile(task.program, split.train)
+        moved = search.compile(task.program, split.train, teacher=teacher)
         assert search.report
         test.run_and_save({"copied": copied, "verified": moved}, search.report, folder)
 

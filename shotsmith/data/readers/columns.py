@@ -29,7 +29,9 @@ _QUESTION = re.compile(
 _ANNOTATION = re.compile(
     r"(.* )?(label|class|category|sentiment|intent|emotion|polarity|rating|stars|tag)s?( .*)?|(is|has) .*"
 )
-_RATIONALE = re.compile(r"(.* )?(explanation|rationale|reasoning|justification)|answer (start|end)|worked solution")
+_RATIONALE = re.compile(
+    r"(.* )?(explanation|rationale|reasoning|justification)( \d)?|answer (start|end)|worked solution"
+)
 _IDENTIFIER = re.compile(
     r"(.* )?(id|uuid|guid|idx)( \d+)?|[qu]id|index|row|no|(row|ticket|case|order|serial) (no|number)"
 )
@@ -122,6 +124,10 @@ def choose_columns(table: Table, inputs: Sequence[str], outputs: Sequence[str], 
         raise InputError(f"two columns have the header {shown(twice[-1])}. Rename one, or give --input and --output.")
     limits.check_fields(len(given) + len(answers))
     return Columns([c.name for c in given], [c.name for c in answers], worded.cells[0] if worded else None)
+
+
+def find_column(table: Table, wanted: str) -> str:
+    return _find([_Column(*names, []) for names in zip(table.columns, table.headers, strict=True)], wanted).name
 
 
 def has_answer_column(table: Table) -> bool:

@@ -1,0 +1,48 @@
+"""A file's cell as the type that a signature declares, so that a program and a metric get what they would in Python."""
+
+import contextlib
+from typing import Any
+
+import dspy
+
+from shotsmith._dspy import parse_value
+from shotsmith.data.answer_types import answer_type
+from shotsmith.data.readers import limits
+from shotsmith.data.wording import shown
+from shotsmith.errors import InputError
+from shotsmith.programs.answers import whole_number
+from shotsmith.programs.labels import allows_none, alternatives, closed_set
+from shotsmith.storage import nests_deeper
+
+
+def typed_value(value: Any, annotation: Any, name: str, number: int) -> Any:
+    """`value` is a cell's text, or a list or an object of a JSON or Parquet file."""
+    if value == "" and allows_none(annotation):
+        return None
+    if annotation in (None, Any, str, dspy.Reasoning):
+        return value
+    kind = answer_type(annotation)
+    with contextlib.suppress(ValueError):  # `read_rows` names a label that does not fit, where the signature binds it
+        value = kind.checked(value)
+    if closed_set(annotation):
+        return value
+    try:
+        parsed = parse_value(_bare_number(value) if {int, float} >= _kinds(annotation) else value, annotation)
+    except (ValueError, RecursionError):
+        if not isinstance(value, str) and kind.fits(kind.shown(value)):  # several accepted answers
+            return value
+        raise InputError(
+            f"Row {number} has {name}={shown(str(value))}, which is no {annotation}. Mend the row."
+        ) from None
+    if nests_deeper(parsed, limits.MAX_DEPTH):
+        raise limits.too_deep(f"Row {number}, in {name},")
+    return parsed
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    return {each if isinstance(each, type) else object for each in alternatives(annotation) if each is not type(None)}
+
+
+def _bare_number(value: Any) -> Any:
+    """1,000 as 1000."""
+    return value.replace(",", "") if isinstance(value, str) and whole_number(value) else value
