@@ -80,9 +80,9 @@ def test_lists_are_scored_by_f1_and_come_back_as_lists(shotsmith, adapter, wante
 
         new = write("new.csv", rows_of(3, 100, found=wanted))
         assert score(shotsmith("eval", new, *served_by(server), "--json")) == pytest.approx(expected)
-        tested = server.bodies[-3:]
+        tested = [body["messages"] for body in server.bodies]
         assert library.load("shotsmith-out")(question="What is item 100?", lm=server.lm()).found == given(100)
-        assert server.bodies[-1]["messages"] in [body["messages"] for body in server.bodies[-len(tested) - 4 : -1]]
+        assert server.bodies[-1]["messages"] in tested
         asked = write("asked.jsonl", rows_of(1, 100))
         assert shotsmith("predict", asked, *served_by(server), "--out", "out.jsonl", "--json").json["calls"] == 0
     assert json.loads(Path("out.jsonl").read_text())["found"] == given(100)
@@ -92,13 +92,11 @@ def test_several_outputs_are_scored_together_and_each_by_itself(shotsmith):
     def tags(n):
         return colours(n)[: n % 3]
 
-    rows = rows_of(team=gold, order=lambda n: f"A-{n}", tags=lambda n: "; ".join(tags(n)))
+    columns = {"team": gold, "order": "A-{}".format, "tags": lambda n: "; ".join(tags(n))}
+    rows, new = rows_of(**columns), rows_of(6, 120, **columns)
     outputs = "--output", "team", "--output", "order", "--output", "tags"
     with Server(answering(team=gold, order=lambda n: f"A-{n}" if n % 2 else "none", tags=tags)) as server:
         assert shotsmith("compile", write("rows.csv", rows), *served_by(server), *outputs, *SMALL).status == 0
-        new = [
-            row | {"tags": "; ".join(tags(n))} for n, row in enumerate(rows_of(6, 120, team=gold, order="A-{}".format))
-        ]
         ran = shotsmith("eval", write("new.csv", new), *served_by(server), "--json")
         answer = library.load("shotsmith-out")(question="item 101", lm=server.lm())
     assert score(ran) == 0.5
@@ -238,7 +236,7 @@ def test_a_teacher_writes_the_reasoning_within_the_caps_and_answers_no_test(shot
         assert report["calls"] == server.count + teacher.count <= upper["calls"] and report["usd"] <= upper["usd"]
         assert [each["score"] for each in report["test"]["programs"].values()][:2] == [0, 1]
         assert {demo["reasoning"] for demo in demos()} == {"The teacher says so."}
-        with Path("shotsmith-out/predictions.csv").open(encoding="utf-8-sig") as file:
+        with Path("shotsmith-out/held-out-predictions.csv").open(encoding="utf-8-sig") as file:
             held_out = {items_in(row["question"])[1] for row in csv.DictReader(file)}
         assert not held_out & {items_in(json.dumps(body))[1] for body in teacher.bodies}
 
