@@ -39,7 +39,7 @@ def load_task(path: Path, options: TaskOptions, saved: TaskSpec | None = None) -
     if saved.program and not options.program:
         # A file must never decide what code is imported.
         raise InputError(f"These demos are for your own program. Name it again: --program {saved.program}.")
-    inputs, outputs = options.inputs or saved.inputs, options.outputs or ([] if options.lists else saved.outputs)
+    inputs, outputs = options.inputs or saved.inputs, options.outputs or saved.outputs
     if options.program:
         if options.instructions or options.chain_of_thought:
             raise InputError(

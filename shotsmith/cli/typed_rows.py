@@ -38,6 +38,8 @@ def read_for(
     outputs = outputs or [name for name in answers_of(program) if name in columns] or columns[-1:]
     if unknown := [name for name in (*inputs, *outputs, *named) if name not in columns]:
         raise InputError(f"{path} has no column {unknown[0]!r}. Its columns are {', '.join(columns)}.")
+    if single := [name for name in named if name not in outputs or types.get(name) is str]:
+        raise InputError(f"--list names {single[0]}, which is no list among the program's outputs. Declare it as one.")
     notes = list(table.notes)
     with naming(path):
         rationale = find_rationale(table, reading, [*inputs, *outputs, *types.keys() - {REASONING}])
@@ -70,13 +72,18 @@ def _answered(
     for number, cells in zip(table.numbers, table.rows, strict=True):
         row = dict(zip(columns, (cells[column] for column in table.columns), strict=True))
         row |= {name: field_value(row[name], number, name) for name in row if types.get(name, Any) is not Any}
-        if may_be_none or any(row[name] not in (None, "") for name in outputs):
+        empty = [name for name in outputs if row[name] in (None, "")]
+        if (may_be_none or empty != outputs) and all(_may_be_empty(types.get(name)) for name in empty):
             rows[number] = row
         else:
             blank.append(number)
     if blank:
         notes.append(f"Left out for having no answer: {rows_named(blank)}.")
     return rows
+
+
+def _may_be_empty(annotation: Any) -> bool:
+    return annotation in (None, str, Any) or allows_none(annotation) or bool(_collections(annotation))
 
 
 def _read_lists(rows: dict[int, dict[str, Any]], name: str, annotation: Any) -> bool:

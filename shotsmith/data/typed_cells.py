@@ -11,23 +11,23 @@ from shotsmith.data.readers import limits
 from shotsmith.data.wording import shown
 from shotsmith.errors import InputError
 from shotsmith.programs.answers import whole_number
-from shotsmith.programs.labels import allows_none, alternatives, closed_set
+from shotsmith.programs.labels import alternatives, closed_set
 from shotsmith.storage import nests_deeper
 
 
 def typed_value(value: Any, annotation: Any, name: str, number: int) -> Any:
     """`value` is a cell's text, or a list or an object of a JSON or Parquet file."""
-    if value == "" and allows_none(annotation):
-        return None
     if annotation in (None, Any, str, dspy.Reasoning):
         return value
+    if value == "" and "" not in (closed_set(annotation) or ()):
+        return None
     kind = answer_type(annotation)
     with contextlib.suppress(ValueError):  # `read_rows` names a label that does not fit, where the signature binds it
         value = kind.checked(value)
     if closed_set(annotation):
         return value
     try:
-        parsed = parse_value(_bare_number(value) if {int, float} >= _kinds(annotation) else value, annotation)
+        parsed = _parsed(value, annotation)
     except (ValueError, RecursionError):
         if not isinstance(value, str) and kind.fits(kind.shown(value)):  # several accepted answers
             return value
@@ -39,10 +39,10 @@ def typed_value(value: Any, annotation: Any, name: str, number: int) -> Any:
     return parsed
 
 
-def _kinds(annotation: Any) -> set[Any]:
-    return {each if isinstance(each, type) else object for each in alternatives(annotation) if each is not type(None)}
-
-
-def _bare_number(value: Any) -> Any:
-    """1,000 as 1000."""
-    return value.replace(",", "") if isinstance(value, str) and whole_number(value) else value
+def _parsed(value: Any, annotation: Any) -> Any:
+    """As in Python, an `int` may be written 1,000, or be a mean rating of 3.5."""
+    is_number = all(each in (int, float, type(None)) for each in alternatives(annotation))
+    if not (is_number and isinstance(value, str) and whole_number(value)):
+        return parse_value(value, annotation)
+    digits = value.replace(",", "")
+    return parse_value(digits, annotation if float(digits).is_integer() else float)

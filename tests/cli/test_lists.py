@@ -64,6 +64,11 @@ def test_single_answers_and_sequences_are_not_taken_for_lists(read, cells):
     assert not task.spec.lists and answers(task) == cells * 6
 
 
+def test_a_label_with_a_comma_is_whole_under_a_plural_header(read):
+    assert not read(["Food, drink", "Travel"] * 6, column="labels").spec.lists
+    assert read(["Food, Travel", "Travel"] * 6, column="labels").spec.lists
+
+
 def test_a_list_can_be_named_and_a_metric_gets_whole_cells_unless_it_is(read):
     cells = [*map(" / ".join, NAMES)]
     assert not read([*map("; ".join, NAMES)]).spec.lists

@@ -214,6 +214,16 @@ def test_a_signatures_list_is_scored_by_f1_unless_it_is_a_sequence(shotsmith):
     assert scores == [pytest.approx(2 / 3), 0]
 
 
+def test_numbers_as_people_write_them_and_a_row_that_lacks_one(shotsmith):
+    Path("number_app.py").write_text("import dspy\nprogram = dspy.Predict('question -> team, stars: int')")
+    options, cells = TaskOptions(program="number_app:program"), ["1,000", "3.0", "3.5", "", "many"]
+    task = load_task(Path(write("rows.csv", rows_of(4, team=gold, stars=cells.__getitem__))), options)
+    assert repr([row.stars for row in task.rows]) == "[1000, 3, 3.5]"
+    assert "Left out for having no answer: row 5." in task.description
+    with pytest.raises(InputError, match="Row 6 has stars"):
+        load_task(Path(write("rows.csv", rows_of(5, team=gold, stars=cells.__getitem__))), options)
+
+
 def teaching(prompt):
     return f"The teacher says so.\nAnswer: {gold(items_in(prompt)[1])}"
 

@@ -59,12 +59,14 @@ def holds_lists(cells: Sequence[Any], column: str) -> bool:
     counts = Counter(as_text(item) for each in lists for item in each)
     if not counts or not is_unordered(lists, column) or max(map(len, counts)) > _LONGEST_ITEM:
         return False
-    if PLURAL_LABELS.fullmatch(column) or _PLURAL_NAMES.fullmatch(column):
+    if _PLURAL_NAMES.fullmatch(column):
         return True
     # "Paris, France" and "Yes, later" are single answers. Labels combine freely, and some also stand alone.
     combinations = {frozenset(map(as_text, each)) for each in lists}
     partners = Counter(item for each in combinations for item in each)
     free = {item for item, count in partners.items() if count > 1}
+    if PLURAL_LABELS.fullmatch(column):  # which may also head single labels, such as "Food, drink"
+        return bool(free) or mark != ","
     stands_alone = any(frozenset([item]) in combinations for item in free)
     return stands_alone and 2 * len(free) > len(counts) and is_closed_set(counts, column)
 
