@@ -69,6 +69,7 @@ def entities(n):
         (colours, lambda n: colours(n)[::-1], 1),
         (colours, lambda n: [gold(n)], 2 / 3),
         (entities, lambda n: [entities(n)[1], entities(n)[0] | {"type": "place"}], 0.5),
+        (lambda n: [[f"Ada{n}", "person"]], lambda n: [[f"Ada{n}", "person"], ["person", f"Ada{n}"]], 2 / 3),
         (lambda n: {"people": [f"Ada{n}", "Bo"]}, lambda n: {"people": ["Bo", f"Ada{n}"]}, 1),
     ],
 )
@@ -85,6 +86,8 @@ def test_lists_are_scored_by_f1_and_come_back_as_lists(shotsmith, adapter, wante
         assert server.bodies[-1]["messages"] in tested
         asked = write("asked.jsonl", rows_of(1, 100))
         assert shotsmith("predict", asked, *served_by(server), "--out", "out.jsonl", "--json").json["calls"] == 0
+    exported = shotsmith("export", "shotsmith-out", "--format", "text")
+    assert exported.status == 0 and "found" in exported.out.lower()
     assert json.loads(Path("out.jsonl").read_text())["found"] == given(100)
 
 

@@ -22,7 +22,7 @@ _MOSTLY = 0.8
 class ListShape(pydantic.BaseModel):
     """A saved result keeps this, to build the output's type again."""
 
-    kind: Literal["text", "objects", "groups", "other"] = "text"
+    kind: Literal["text", "tuples", "objects", "groups", "other"] = "text"
     labels: list[str] = []
     """The items of text, if they are a closed set."""
     keys: dict[str, list[str]] = {}
@@ -36,8 +36,10 @@ class ListShape(pydantic.BaseModel):
         parts: dict[str, Any] = {key: text(labels) for key, labels in self.keys.items()}
         if self.kind == "groups":
             return TypedDict("Groups", dict.fromkeys(parts, list[str]))  # type: ignore[operator]
-        item = TypedDict("Item", parts) if self.kind == "objects" else text(self.labels)  # type: ignore[operator]
-        return list[Any] if self.kind == "other" else list[item]  # type: ignore[valid-type]
+        if self.kind == "objects":
+            return list[TypedDict("Item", parts)]  # type: ignore[operator, misc]
+        item = {"text": text(self.labels), "tuples": list[str], "other": Any}[self.kind]
+        return list[item]  # type: ignore[valid-type]
 
     def __str__(self) -> str:
         if self.keys:
@@ -71,19 +73,22 @@ def shaped(
         spelling = _labels(words, column, known.labels if known else None) if may_be_labels or known else {}
         shape = ListShape(labels=sorted({*spelling.values()}))
         return shape, [[*dict.fromkeys(spelling.get(item, item) for item in each)] for each in lists]
-    if not all(isinstance(item, dict) and item.keys() == items[0].keys() for item in items) or not all(
-        _is_scalar(part) for item in items for part in item.values()
-    ):
+    if all(isinstance(item, list) and all(map(_is_scalar, item)) for item in items):
+        return ListShape(kind="tuples"), [[[*map(as_text, item)] for item in each] for each in lists]
+    if not all(isinstance(item, dict) and all(map(_is_scalar, item.values())) for item in items):
         return ListShape(kind="other"), lists
     spellings = {
-        key: _labels([as_text(item[key]) for item in items], key, known.keys.get(key) if known else None)
+        key: _labels([as_text(item.get(key)) for item in items], key, known.keys.get(key) if known else None)
         if _KIND.fullmatch(key.lower())
         else {}
-        for key in items[0]
+        for key in dict.fromkeys(key for item in items for key in item)
     }
     shape = ListShape(kind="objects", keys={key: sorted({*each.values()}) for key, each in spellings.items()})
     return shape, [
-        [{key: each.get(as_text(item[key]), as_text(item[key])) for key, each in spellings.items()} for item in row]
+        [
+            {key: each.get(as_text(item.get(key)), as_text(item.get(key))) for key, each in spellings.items()}
+            for item in row
+        ]
         for row in lists
     ]
 
