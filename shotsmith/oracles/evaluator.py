@@ -127,7 +127,7 @@ class Evaluator:
         self.exhausted = False
         self._metric = Metric(metric)
         self._no_answers = NoAnswers()
-        self._workers = Workers(access.num_threads)
+        self._workers = Workers(access.num_threads, at_end=cache.close)
         self._started, self._history_start = time.monotonic(), _dspy.history_length()
 
     @classmethod

@@ -16,8 +16,9 @@ class Workers:
     They are daemons, which is why this is no `ThreadPoolExecutor`: that waits for a hung request at exit.
     """
 
-    def __init__(self, most: int) -> None:
-        self._most, self._unfinished = most, 0
+    def __init__(self, most: int, at_end: Callable[[], None] = lambda: None) -> None:
+        """Each thread calls `at_end` last, to close what only it can."""
+        self._most, self._at_end, self._unfinished = most, at_end, 0
         self._threads: list[threading.Thread] = []
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
@@ -66,3 +67,4 @@ class Workers:
     def _serve(self) -> None:
         for job in iter(self._jobs.get, None):
             job()
+        self._at_end()

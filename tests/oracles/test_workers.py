@@ -22,3 +22,11 @@ def test_closing_does_not_wait_for_work_that_was_left_behind():
     workers.close()
     assert not finished
     release.set()
+
+
+def test_each_thread_closes_what_is_its_own():
+    worked, ended = set(), []
+    workers = Workers(4, at_end=lambda: ended.append(threading.current_thread()))
+    workers.run_all(lambda index: worked.add(threading.current_thread()), 40)
+    workers.close()
+    assert len(set(ended)) == len(ended) == 4 and worked <= set(ended)

@@ -120,6 +120,7 @@ class ReplyCache:
             return None
 
     def close(self) -> None:
+        """Close the calling thread's connection."""
         self._store.close()
 
     @contextmanager
