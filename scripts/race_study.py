@@ -50,7 +50,7 @@ PLAIN = {"halving": halving, "mutation": mutation, "random-search": random_searc
 
 
 def run_race(
-    problem: Problem, check: Checks, checks: int, rng: np.random.Generator, priors: Priors, rounds: float
+    problem: Problem, check: Checks, checks: int, rng: np.random.Generator, priors: Priors, rounds: float = math.inf
 ) -> Demos:
     if problem.sets:
         priors = replace(priors, first_proposals=0, proposals=0, mutants=0)
