@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# uv installs no bytecode, so with this set every new process would compile DSPy and torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 

@@ -1,5 +1,7 @@
 import asyncio
+import gc
 import os
+import signal
 from importlib.util import find_spec
 
 import pytest
@@ -8,6 +10,8 @@ from command import shotsmith  # noqa: F401
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
 asyncio.set_event_loop(None)  # or LiteLLM's logger starts a loop in the main thread, and never closes it
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore Ctrl-C
+gc.set_threshold(50_000, 20)  # with torch and LiteLLM loaded, each full collection takes about a second
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +20,7 @@ def private_caches(tmp_path, monkeypatch):
 
     monkeypatch.setenv("SHOTSMITH_CACHE_DIR", str(tmp_path / "default-cache"))
     dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=True)
+    dspy.clients.base_lm.GLOBAL_HISTORY.clear()
 
 
 @pytest.fixture(autouse=bool(find_spec("httpcore")))

@@ -37,7 +37,7 @@ def test_compile_finds_a_head_and_shows_what_plain_dspy_would_get(headed, server
     assert scores(headed.json["test"]) == {"no demos": 0, "random demos": 0, "static part": 0, "compiled": 1}
     assert (headed.json["search"]["optimizer"], headed.json["search"]["improved"]) == ("Auto", True)
     assert headed.json["calls"] == server.count
-    assert "Plain DSPy loads only" in headed.err
+    assert "take only this plan" in headed.err
 
     whole, plain = ExemplarSet.load("shotsmith-out/exemplars.json").apply(dspy.Predict(Colour)), dspy.Predict(Colour)
     plain.load("shotsmith-out/program.json")

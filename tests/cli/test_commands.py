@@ -143,7 +143,7 @@ def test_transfer_copies_without_rows_and_verifies_with_them(shotsmith, server, 
         verified = shotsmith("transfer", "shotsmith-out", rows, *served_by(target), "--json").json
         assert verified["calls"] == target.count
         assert verified["search"]["calls"] <= 200
-        assert list(verified["test"]["programs"]) == ["no demos", "random demos", "copied", "verified"]
+        assert list(verified["test"]["programs"]) == ["no demos", "random demos", "copied", "static part", "verified"]
     assert shotsmith("transfer", "shotsmith-out", *served_by(server), "--out", "shotsmith-out").status == 2
 
 
