@@ -14,7 +14,8 @@ for task in ${TASKS:-gsm8k aqua tabmwp finqa strategyqa}; do
             --k 5 --max-demo-tokens 8000 --calls 600 --seeds 1 --train-size 10000 --test-size 10000 \
             --out "${OUT:-shotsmith-out}/explora/$task-$name" "$@"
     }
-    bench greedy --methods zero-shot,random,plan-and-solve,auto-cot,graph-cut,facility-location,knn,mmr,explora "$@"
+    bench greedy --methods zero-shot,random,plan-and-solve,auto-cot,graph-cut,facility-location,knn,mmr \
+        --methods lens,promptpg,explora,case "$@"
     bench votes --methods knn,mmr,explora --votes 10 "$@"
     bench knn-votes --methods explora --retriever similar --votes 10 "$@"
     bench mmr-votes --methods explora --retriever diverse --votes 10 "$@"

@@ -1,5 +1,6 @@
 """The manual's code runs as printed, on a scripted server in place of hosted models and a tiny local one."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -29,6 +30,40 @@ def commands(page):
     return [line for line in lines if line.startswith("shotsmith ") and not re.search(r"\b[A-Z]{4,}\b", line)]
 
 
+def answer(prompt):
+    if "delivering order" in prompt:
+        return in_the_shop(prompt)
+    if "<team>" in prompt:
+        return "<team>\nbilling\n</team>"
+    return reply(prompt) if "location" in prompt else learner(prompt)
+
+
+def in_the_shop(prompt):
+    """The recipes' programs. A carrier can be known only from a passage, and one order in four is muddled."""
+    if "new_instruction" in prompt:
+        return json.dumps({"new_instruction": "Name the carrier."})
+    number = re.findall(r"delivering order (\d+)", prompt)[-1]
+    asked = prompt[prompt.rindex(f"delivering order {number}") :]
+    if "<agrees_with_reference>" in asked:
+        return f"<agrees_with_reference>{len(set(re.findall('DHL|UPS|FedEx', asked))) == 1}</agrees_with_reference>"
+    if "<query>" in asked:
+        return f"<query>order {int(number) + (int(number) % 4 == 0)}</query>"
+    return f"<answer>{re.findall(r'with (DHL|UPS|FedEx)', prompt)[-3]}</answer>"
+
+
+def call_a_tool(number, handler):
+    """The recipes' agent, whose model calls tools natively. It looks the order up, and submits what it found."""
+    if "tools" not in handler.body:
+        return False
+    asked = json.dumps(handler.body["messages"]).rpartition("delivering order ")[2]
+    found = re.findall("DHL|UPS|FedEx", asked)
+    name, arguments = ("submit", {"answer": found[0]}) if found else ("look_up_order", {"number": int(asked[:4])})
+    call = {"id": "call-1", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+    message = {"role": "assistant", "content": "<next_thought>Go on.</next_thought>", "tool_calls": [call]}
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls"}
+    return handler.send(200, {"choices": [choice], "usage": {"prompt_tokens": 300, "completion_tokens": 20}})
+
+
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -37,7 +72,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "download", lambda name: data / name)
     construct = dspy.LM.__init__
 
-    with Server(lambda prompt: reply(prompt) if "location" in prompt else learner(prompt)) as running:
+    with Server(answer, fault=call_a_tool) as running:
 
         def redirected(lm, model, **settings):
             if isinstance(settings.get("engine", ""), str):
@@ -69,6 +104,9 @@ def test_python_blocks_run_in_order(page, server, shotsmith):
     exec(compile(with_tiny_model(code), page.name, "exec"), names)
 
     assert (server.count > 0) == (".compile(" in code or page.name in STARTING_FROM_A_RESULT)
+    if page.name == "recipes.md":
+        assert all(each.demos for name in ("rag", "taught", "compiled") for each in names[name].predictors())
+        assert names["budget"].spent.calls == 60 and names["best"].keys() == {"write_query", "respond"}
 
 
 @pytest.mark.parametrize(

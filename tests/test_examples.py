@@ -58,7 +58,7 @@ def commands_of(script, arguments, **variables):
 @pytest.mark.parametrize(
     ("script", "variables", "options", "runs"),
     [
-        ("explora_table.sh", {"TASKS": "gsm8k"}, "--select-api-base {} --calls 30 --train-size 12 --test-size 1", 14),
+        ("explora_table.sh", {"TASKS": "gsm8k"}, "--select-api-base {} --calls 30 --train-size 12 --test-size 1", 17),
         ("feeder_table.sh", {"TASKS": "trec", "SHOTS": "5"}, "--model gpt-4o-mini --seeds 1 --test-size 1", 9),
     ],
 )

@@ -23,7 +23,7 @@ _TUNED = dspy.BaseLM("tuned")
 
 
 def write_chat_jsonl(path: PathLike, program: dspy.Module, rows: Iterable[Any]) -> None:
-    """Write one conversation a line, in OpenAI's chat fine-tuning format and the configured adapter's words."""
+    """Write one conversation a line, in the common chat format and the configured adapter's words."""
     lines = (json.dumps({"messages": conversation(*call)}) for call in calls_of(program, rows))
     write_text(path, "".join(f"{line}\n" for line in lines))
 

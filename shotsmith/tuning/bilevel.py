@@ -100,7 +100,7 @@ class TuningJob:
         if not isinstance(lm := self.access.lm, LocalLM):
             raise InputError(
                 "Only a local model can be tuned: give LocalLM(...), or --model local/<Hugging Face id or folder>. "
-                "For a hosted model, `shotsmith mine` writes the pool in OpenAI's fine-tuning format."
+                "To tune another elsewhere, `shotsmith mine` writes the pool in the common chat format."
             )
         require_whole(1, iterations=self.iterations)
         require_extra("Fine-tuning", "finetune", "accelerate", "peft")
