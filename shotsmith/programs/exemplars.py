@@ -68,8 +68,8 @@ class ExemplarSet(Plan, frozen=True):
         """This set under the program's predictor names and in its types, once it is sure to fit."""
         signatures = {name: predictor.signature for name, predictor in _module(program).named_predictors()}
         names = counterparts(list(self.demos), program)
-        for name, demos in self.demos.items():
-            _require_fit(names[name], demos, signatures)
+        for name, stored in self.demos.items():
+            _require_fit(names[name], stored, signatures)
 
         def typed(name: str, demos: list[Demo]) -> list[Demo]:
             return [restored(demo, signatures[name]) for demo in demos] if name in signatures else demos

@@ -97,7 +97,7 @@ def _labels(words: list[str], column: str, known: list[str] | None) -> dict[str,
     """Each word's label, if they are a closed set. Where a result says whether they are, its spellings stay."""
     spelling = commonest_spellings(words)
     if known is None:
-        return spelling if words and is_closed_set(Counter(map(spelling.get, words)), column) else {}
+        return spelling if words and is_closed_set(Counter(spelling[word] for word in words), column) else {}
     saved = commonest_spellings(dict.fromkeys([*known, *spelling.values()]).keys())
     return {word: saved[label] for word, label in spelling.items()} if known else {}
 

@@ -127,7 +127,7 @@ def cost_of_proposals(problem: Problem, lm: dspy.BaseLM, stated: Mapping[str, tu
         fixed + proposer.MOST_TOKENS + _EXAMPLES * (2 * max(sizes) + LONGEST_VALUE),
         lm.kwargs.get("max_tokens") or prices.max_tokens,
     )
-    each = Estimate(*(Cost(0, cost.tokens, cost.usd) for cost in (usual, most)), prices.known)
+    each = Estimate(Cost(0, usual.tokens, usual.usd), Cost(0, most.tokens, most.usd), prices.known)
     return each.times(_USUAL_GENERATIONS * _texts(problem), versions.MOST_GENERATIONS * _texts(problem))
 
 
