@@ -13,8 +13,10 @@ from shotsmith import _dspy
 from shotsmith.errors import InputError
 from shotsmith.programs.adapter_wrapper import Call
 from shotsmith.programs.labels import closed_set, label_text
+from shotsmith.programs.marking_predict import marker_for
 from shotsmith.programs.plain_adapter import PlainAdapter
 from shotsmith.programs.plan import Votes
+from shotsmith.programs.prompt_cache import PromptCache
 from shotsmith.programs.sampling import Sampling
 
 Format = Literal["openai", "anthropic", "text"]
@@ -49,6 +51,10 @@ class ExportedPrompt:
         if any(_is_not_text(field.annotation) for field in self._signature.input_fields.values()):
             raise InputError("An image, a history or a tool cannot fill a slot in a text. Use shotsmith.load instead.")
         self._asked = _dspy.asked_signature(adapter, lm, self._config, self._signature, {})
+        cache, self._marker = PromptCache.of(lm), None
+        if cache and format == ("openai" if cache.writes_unasked else "anthropic"):  # each API has its own marks
+            with dspy.context(adapter=adapter):
+                self._marker = marker_for(predictor, cache, reused=True)
 
     def request(self, **inputs: Any) -> Any:
         """The keyword arguments of the client's `create` for these inputs, or in the format "text" a string."""
@@ -66,6 +72,7 @@ class ExportedPrompt:
             first, *rest = messages = _dspy.prompt_to_openai_messages(prompt)
             return "\n\n".join(f"{m['role']}:\n{m['content']}" for m in messages) if rest else first["content"]
         request = _dspy.build_request(self._lm, prompt, self._config)
+        request = self._marker.mark(request, reused=True) if self._marker else request
         return self._write(self._limited(request) if self.format == "anthropic" else request)
 
     def parse(self, reply: str) -> dict[str, Any]:

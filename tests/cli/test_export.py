@@ -17,6 +17,7 @@ from shotsmith.programs.plan import Votes
 
 SAMPLES = Path(__file__).parents[1] / "formats/samples"
 QUICK = ("--optimizer", "race", "--k", 2, "--checks", 6, "--test-size", 4)
+LONG = [{"question": f"item {n}{' word' * 3000}", "answer": gold(n)} for n in (900, 901)]  # which a provider caches
 AWKWARD = 'item 7 <b> & "{{x}}"\n\\n né'
 
 
@@ -60,7 +61,15 @@ def test_the_openai_client_sends_the_request_that_was_measured(options, shotsmit
 @pytest.mark.parametrize("model", [MODEL, "openai/gpt-6-luna", "hosted_vllm/Qwen/Qwen3-8B"])
 def test_a_filled_slot_gives_the_loaded_programs_request_and_the_stated_reply_parses(adapter, model, server, tmp_path):
     settings = {"model": model, **({"reasoning_effort": "low"} if "luna" in model else {"temperature": 0.0})}
-    prompt = export(write_result(tmp_path, adapter=f"{adapter}Adapter", model=model, task={"lm": settings}))
+    prompt = export(
+        write_result(
+            tmp_path,
+            LONG if "luna" in model else [900],
+            adapter=f"{adapter}Adapter",
+            model=model,
+            task={"lm": settings},
+        )
+    )
     server.reply = lambda _: prompt.reply_format.replace("{answer}", "green")
 
     assert load(tmp_path)(question=AWKWARD, lm=server.lm(model, cache=False)).answer == "green"
@@ -71,8 +80,11 @@ def test_a_filled_slot_gives_the_loaded_programs_request_and_the_stated_reply_pa
 @pytest.mark.parametrize("adapter", ["PlainAdapter", "XMLAdapter"])
 def test_the_anthropic_client_sends_the_loaded_programs_request(adapter, server, shotsmith):
     model = "anthropic/claude-haiku-4-5"
-    write_result(adapter=adapter, model=model, task={"lm": {"model": model, "temperature": 0.0, "max_tokens": 20}})
+    write_result(
+        demos=LONG, adapter=adapter, model=model, task={"lm": {"model": model, "temperature": 0.0, "max_tokens": 20}}
+    )
     template = shotsmith("export", "--format", "anthropic").out
+    assert "cache_control" in template
     content = [{"type": "text", "text": export("shotsmith-out").reply_format.replace("{answer}", "red")}]
     message = {"id": "1", "type": "message", "role": "assistant", "content": content, "stop_reason": "end_turn"}
     server.fault = lambda _, handler: handler.send(200, message | {"usage": {"input_tokens": 1, "output_tokens": 1}})
