@@ -19,7 +19,7 @@ from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import sole_predictor
 from shotsmith.storage import PathLike, read_document
 
-_TO_SCORE = "Score it with `shotsmith eval FILE --static`"
+_TO_SCORE = "Score it with `shotsmith eval FILE --exemplars DIR --static{}`"
 
 
 def export(
@@ -65,7 +65,7 @@ def export(
     prompt = ExportedPrompt(chosen, adapter, lm, format, plan.votes)
     if tested and tested not in (name, lm.model):
         score = None
-        prompt.notes.append(f"It was tested on {tested}, not on {name}. {_TO_SCORE} --model {name}.")
+        prompt.notes.append(f"It was tested on {tested}, not on {name}. {_TO_SCORE.format(f' --model {name}')}.")
     else:
         prompt.notes += [_score_in_words(score), *_serving_notes(name, lm, format)]
     if plan != plan.static():
@@ -123,7 +123,7 @@ def _score_in_report(program: dspy.Module, plan: Plan) -> dict[str, Any] | None:
 
 def _score_in_words(score: dict[str, Any] | None) -> str:
     if score is None:
-        return f"No score was measured for this prompt. {_TO_SCORE}, or with shotsmith.compare."
+        return f"No score was measured for this prompt. {_TO_SCORE.format('')}, or with shotsmith.compare."
 
     def figure(value: float) -> str:
         return f"{value:.1%}" if 0 <= score["score"] <= 1 else f"{value:.3f}"
@@ -140,7 +140,7 @@ def _serving_notes(tested: str, lm: dspy.BaseLM, format: Format) -> list[str]:
     if tested.startswith(PREFIX):
         return [
             "The model ran in this process, where it could only choose among the labels. A server writes freely, in "
-            f"its own chat template, and may score less. {_TO_SCORE} --model NAME --api-base URL."
+            f"its own chat template, and may score less. {_TO_SCORE.format(' --model NAME --api-base URL')}."
         ]
     if format == "anthropic" and "claude" not in lm.model.lower():
         return [f"The request names the tested model, {tested}. For Claude give --model, and score it there."]

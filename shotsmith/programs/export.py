@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 from functools import cached_property
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args
 
 import dspy
 from dspy.lm15 import Request
@@ -12,11 +12,11 @@ from dspy.lm15 import Request
 from shotsmith import _dspy
 from shotsmith.errors import InputError
 from shotsmith.programs.adapter_wrapper import Call
-from shotsmith.programs.labels import closed_set, label_text
 from shotsmith.programs.marking_predict import marker_for
 from shotsmith.programs.plain_adapter import PlainAdapter
 from shotsmith.programs.plan import Votes
 from shotsmith.programs.prompt_cache import PromptCache
+from shotsmith.programs.reply_shape import placeholder
 from shotsmith.programs.sampling import Sampling
 
 Format = Literal["openai", "anthropic", "text"]
@@ -25,9 +25,9 @@ Format = Literal["openai", "anthropic", "text"]
 _USUAL_LIMIT, _THINKING_LIMIT = 4096, 16_000
 # A client takes whatever else a body holds as `extra_body`. Anthropic's has no argument for the temperature.
 _SHARED = {"model", "messages", "max_tokens"}
+_SETTINGS = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "reasoning_effort", "stop")
 _ARGUMENTS = {
-    "openai": _SHARED
-    | {"max_completion_tokens", "temperature", "top_p", "stop", "reasoning_effort", "response_format"},
+    "openai": _SHARED | {*_SETTINGS, "response_format"},
     "anthropic": _SHARED | {"system", "stop_sequences"},
 }
 
@@ -51,6 +51,11 @@ class ExportedPrompt:
         if any(_is_not_text(field.annotation) for field in self._signature.input_fields.values()):
             raise InputError("An image, a history or a tool cannot fill a slot in a text. Use shotsmith.load instead.")
         self._asked = _dspy.asked_signature(adapter, lm, self._config, self._signature, {})
+        self.labels: dict[str, list[str]] = {}
+        """For each output, or part of one, that is a label or a list of labels, those that it may hold."""
+        self._outputs = {
+            name: placeholder(name, field.annotation, self.labels) for name, field in self._asked.output_fields.items()
+        }
         cache, self._marker = PromptCache.of(lm), None
         if cache and format == ("openai" if cache.writes_unasked else "anthropic"):  # each API has its own marks
             with dspy.context(adapter=adapter):
@@ -97,22 +102,9 @@ class ExportedPrompt:
     @property
     def reply_format(self) -> str:
         """A reply as the prompt asks for it, with `{name}` for each output's value."""
-        outputs = {
-            name: [f"{{{name}}}", "..."] if get_origin(field.annotation) in (list, set) else f"{{{name}}}"
-            for name, field in self._asked.output_fields.items()
-        }
         if isinstance(self._adapter, PlainAdapter):
-            return self._adapter.training_pair(self._asked, outputs)[1].strip()
-        return self._adapter.format_assistant_message_content(self._asked, outputs).strip()
-
-    @property
-    def labels(self) -> dict[str, list[str]]:
-        """For each output that is a label or a list of labels, those that it may hold."""
-        found = {}
-        for name, field in self._asked.output_fields.items():
-            if values := next(filter(None, map(closed_set, (field.annotation, *get_args(field.annotation)))), None):
-                found[name] = [label_text(value) for value in values]
-        return found
+            return self._adapter.training_pair(self._asked, self._outputs)[1].strip()
+        return self._adapter.format_assistant_message_content(self._asked, self._outputs).strip()
 
     def to_dict(self) -> dict[str, Any]:
         reply = {"format": self.reply_format, "labels": self.labels, "samples": self.samples}
@@ -132,7 +124,11 @@ class ExportedPrompt:
             )
         elif getattr(self._adapter, "use_json_adapter_fallback", False) and type(self._adapter) is not dspy.JSONAdapter:
             lines.append("When a reply had another form, DSPy asked once more for JSON, and that answer was scored.")
-        if extra := self.format != "text" and self.request(**self.slots).get("extra_body"):
+        if self.format == "text":
+            options = _dspy.generation_options(self._lm, self._config)
+            if settings := {name: options[name] for name in _SETTINGS if options.get(name) is not None}:
+                lines.append(f"Send it with these settings: {json.dumps(settings, ensure_ascii=False)}")
+        elif extra := self.request(**self.slots).get("extra_body"):
             lines.append(f"With the provider's Python client, move {' and '.join(extra)} into extra_body.")
         if self.samples > 1:
             lines.append(f"Send the request {self.samples} times, and take the most frequent answer.")

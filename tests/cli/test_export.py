@@ -1,17 +1,21 @@
 """An exported prompt, sent by the provider's own client, is the request that was measured."""
 
 import json
+import re
 from pathlib import Path
+from typing import Literal
 
 import anthropic
 import dspy
 import openai
+import pydantic
 import pytest
 from command import served_by, write_rows
 from saved_results import MODEL, knows_all, write_result
 from scripted import Colour, Server, exact, gold, items_in, learner, make_rows
 
-from shotsmith import Race, export, load
+from shotsmith import PlainAdapter, Race, export, load
+from shotsmith.data.readers.list_shapes import ListShape
 from shotsmith.errors import InputError
 from shotsmith.programs.plan import Votes
 
@@ -127,6 +131,7 @@ def test_text_is_exact_and_a_slot_is_unlike_any_demo(shotsmith):
     ran = shotsmith("export", "--format", "text")
     assert ran.out.endswith("Question: {{question}} \x1b[0m 語\nAnswer: red\n\nQuestion: {{{question}}}\nAnswer:")
     assert "may score less" in ran.err
+    assert '{"temperature": 0.0, "stop": ["\\n\\nQuestion:"]}' in ran.err
     assert export("shotsmith-out").template["model"] == "some/model"
 
 
@@ -143,6 +148,23 @@ def test_a_compiled_program_is_exported_under_the_configured_model(server):
 def test_a_loaded_program_is_exported_as_its_folder_is(tmp_path):
     write_result(tmp_path, votes=Votes(n=3))
     assert export(load(tmp_path)).to_dict() == export(tmp_path).to_dict()
+
+
+class Place(pydantic.BaseModel):
+    kind: Literal["city", "land"]
+    inside: "Place | None" = None
+
+
+@pytest.mark.parametrize("adapter", [PlainAdapter, dspy.XMLAdapter, dspy.ChatAdapter, dspy.JSONAdapter])
+def test_the_stated_reply_shows_the_parts_of_objects(adapter):
+    entities = ListShape(kind="objects", keys={"text": [], "type": ["person", "place"]}).annotation()
+    with dspy.context(adapter=adapter()):
+        prompt = export(dspy.Predict(Colour.with_updated_fields("answer", entities)), model="m")
+        nested = export(dspy.Predict(Colour.with_updated_fields("answer", Place)), model="m")
+    reply = re.sub(r',\s*"\.{3}"|<item>\s*\.{3}\s*</item>', "", prompt.reply_format).replace("{answer.type}", "place")
+    assert prompt.parse(reply) == {"answer": [{"text": "{answer.text}", "type": "place"}]}
+    assert (prompt.labels, nested.labels) == ({"answer.type": ["person", "place"]}, {"answer.kind": ["city", "land"]})
+    assert "{answer.inside}" in nested.reply_format
 
 
 def test_what_one_text_cannot_hold_is_refused():
