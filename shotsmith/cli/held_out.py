@@ -137,8 +137,9 @@ def _describe(test: Comparison | None, best: str, held_out: int) -> str:
     mean, low, high = (test.figure(value, "+") for value in gain)
     noise = ", which is within the noise" if gain.low <= 0 <= gain.high else ""
     lines.append(f"Gain of {best} over {RANDOM}: {mean}{' points' * test.in_percent} ({low} to {high}){noise}.")
-    if test.unanswerable:
-        lines.append(f"{sum(test.unanswerable.values()):,} replies had no usable answer, and count as wrong.")
+    lost = {name: sum(bool(answer.unanswerable) for answer in test[name].answers) for name in test}
+    if counts := ", ".join(f"{count:,} for {name}" for name, count in lost.items() if count):
+        lines.append(f"Rows with no usable answer count as wrong: {counts}.")
     if test.rows < held_out:
         remedy = "Run the same command again to resume." if test.cut_short else "Raise it to test them all."
         lines.append(f"The cap left room for only {test.rows:,} of the {held_out:,} held-out rows. {remedy}")

@@ -1,6 +1,6 @@
 """A result as the user reads it: its demos and mistakes in the terminal, a page, and a file of predictions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from shotsmith.oracles.evaluator import Access
 from shotsmith.oracles.progress import dollars
 from shotsmith.pages import render
 from shotsmith.programs.chat_export import prompt_messages
-from shotsmith.programs.content import text_of
+from shotsmith.programs.content import as_text
 from shotsmith.programs.plan import Plan
 from shotsmith.programs.retrieval import demos_for
 from shotsmith.programs.structure import answer_fields, sole_predictor
@@ -70,7 +70,7 @@ class ResultView:
         for name, demos in static_demos(self._plan).items():
             signature = self._signatures[name]
             lines += [f"For {name}:"] * (len(self._signatures) > 1)
-            sides = [(text_of(d, signature.input_fields), text_of(d, answer_fields(signature))) for d in demos]
+            sides = [(_cells(demo, signature.input_fields), _cells(demo, answer_fields(signature))) for demo in demos]
             shown = [(one_line(answer, _LABEL_WIDTH), one_line(text, _INPUT_WIDTH)) for text, answer in sides]
             width = max(cell_len(answer) for answer, _ in shown[:_MOST_DEMOS])
             lines += [f"  {set_cell_size(answer, width)}  {text}" for answer, text in shown[:_MOST_DEMOS]]
@@ -78,7 +78,8 @@ class ResultView:
         return "\n".join(lines)
 
     def confusions(self) -> str:
-        lines = [*self._by_output()]
+        lines = [f"  {score:>6.1%}  {name}" for name, score in self._by_output().items()]
+        lines[:0] = ["\nEach output by itself:"] * bool(lines)
         for confusion in self._test.confusions(self._name) if self._test else ():
             if mistakes := confusion.mistakes()[:_MOST_CONFUSIONS]:
                 lines.append(f"\nWorst confusions in {confusion.field} (rows, expected -> answered):")
@@ -86,16 +87,15 @@ class ResultView:
                 lines.append(f"  {count:>4,}  {' -> '.join(one_line(label, _LABEL_WIDTH) for label in pair)}")
         return "\n".join(lines)
 
-    def _by_output(self) -> Iterator[str]:
+    def _by_output(self) -> dict[str, float]:
         metric, test = self._task.metric, self._test
-        if test and isinstance(metric, FileMetric) and len(metric.outputs) > 1:
-            yield "\nEach output by itself:"
-            answered = list(zip(test.scored, test[self._name].answers, strict=True))
-            for name, score in metric.outputs.items():
-                total = sum(
-                    score(row.example, name, each.values[name]) for row, each in answered if name in each.values
-                )
-                yield f"  {total / test.rows:>6.1%}  {name}"
+        if not (test and isinstance(metric, FileMetric) and len(metric.outputs) > 1):
+            return {}
+        answered = [(row.example, each.values) for row, each in zip(test.scored, test[self._name].answers, strict=True)]
+        return {
+            name: sum(score(row, name, given[name]) for row, given in answered if name in given) / test.rows
+            for name, score in metric.outputs.items()
+        }
 
     def write(self, folder: Path, names: Sequence[str]) -> None:
         page_name, predictions_name = names
@@ -105,6 +105,7 @@ class ResultView:
             description=self._task.description,
             warnings=self._warnings,
             test=self._test,
+            by_output=self._by_output(),
             search=self._search,
             plan=in_words(self._plan, self._original),
             rewritten=rewritten(self._plan, self._original),
@@ -119,6 +120,10 @@ class ResultView:
         write_text(folder / page_name, page)
         if self._test:
             _write_predictions(self._test, folder / predictions_name)
+
+
+def _cells(demo: Any, fields: Iterable[str]) -> str:
+    return " | ".join(as_text(demo[name]) for name in fields if demo.get(name) is not None)
 
 
 def _write_predictions(test: Comparison, path: Path) -> None:

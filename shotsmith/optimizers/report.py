@@ -105,7 +105,7 @@ class Report(Spending):
         ]
         lines += filter(None, [self.verdict])
         if self.labels_left_out:
-            lines.append(f"Labels with no demo: {listed(self.labels_left_out, most=50)}.")
+            lines.append(f"Labels with no demo: {listed(self.labels_left_out, most=12)}.")
         lines += [_detail(name, value) for name, value in self.details.items() if value != [] and name not in without]
         return lines
 

@@ -100,10 +100,11 @@ def test_several_outputs_are_scored_together_and_each_by_itself(shotsmith):
     outputs = "--output", "team", "--output", "order", "--output", "tags"
     with Server(answering(team=gold, order=lambda n: f"A-{n}" if n % 2 else "none", tags=tags)) as server:
         assert shotsmith("compile", write("rows.csv", rows), *served_by(server), *outputs, *SMALL).status == 0
-        ran = shotsmith("eval", write("new.csv", new), *served_by(server), "--json")
+        ran = shotsmith("eval", write("new.csv", new), *served_by(server), "--json", "--out", "scores")
         answer = library.load("shotsmith-out")(question="item 101", lm=server.lm())
     assert score(ran) == 0.5
     assert "100.0%  team\n   50.0%  order\n  100.0%  tags" in ran.err
+    assert "<div>order<b>50.0%</b></div>" in Path("scores/report.html").read_text()
     assert (answer.team, answer.order, answer.tags) == (gold(101), "A-101", colours(101))
 
 
