@@ -1,10 +1,12 @@
 """Text to unit vectors, with the vectors cached on disk."""
 
+import contextlib
 import functools
 import hashlib
 import sqlite3
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,8 @@ Embedder = str | Callable[[list[str]], Any]
 """The name or folder of a sentence-transformers model, or a function from texts to vectors."""
 
 _encoding = threading.Lock()  # tokenizers are not thread-safe
+_storing = threading.Lock()  # SQLite makes a second writer sleep; a lock hands over at once
+_query_store: ContextVar[diskcache.Cache | None] = ContextVar("query_store", default=None)
 
 
 def encode(texts: Sequence[str], embedder: Embedder) -> np.ndarray:
@@ -48,21 +52,54 @@ def encode_cached(texts: Sequence[str], embedder: Embedder, cache_dir: PathLike 
     """`encode`, through the disk cache. A function is not cached: nothing tells one from another."""
     if not isinstance(embedder, str):
         return encode(texts, embedder)
-    folder = cache_folder(cache_dir) / FOLDER
+    with _opened(cache_dir) as store:
+        return _through(store, texts, embedder)
+
+
+def encode_query(text: str, embedder: Embedder) -> np.ndarray:
+    """One query's vector. It is stored only inside `storing_queries`."""
+    if (store := _query_store.get()) is None or not isinstance(embedder, str):
+        return encode([text], embedder)[0]
+    with _storing, _explaining_faults(store.directory), store:  # which closes this thread's connection
+        return _through(store, [text], embedder)[0]
+
+
+@contextlib.contextmanager
+def storing_queries(cache_dir: PathLike | None) -> Iterator[None]:
+    """For a job that may be resumed: encoding a query again costs far more than finding its cached reply."""
+    with _opened(cache_dir) as store:
+        token = _query_store.set(store)
+        try:
+            yield
+        finally:
+            _query_store.reset(token)
+
+
+def _opened(cache_dir: PathLike | None) -> diskcache.Cache:
+    with _explaining_faults(folder := cache_folder(cache_dir) / FOLDER):
+        return open_store(folder)
+
+
+def _through(store: diskcache.Cache, texts: Sequence[str], embedder: str) -> np.ndarray:
     keys = {text: hashlib.sha256(f"{embedder}\0{text}".encode()).hexdigest() for text in texts}
+    with _explaining_faults(store.directory):
+        found = {text: store.get(key) for text, key in keys.items()}
+        missing = [text for text, vector in found.items() if vector is None]
+        for start in range(0, len(missing), _CHUNK):
+            chunk = missing[start : start + _CHUNK]
+            found.update(zip(chunk, map(np.ndarray.tobytes, encode(chunk, embedder)), strict=True))
+            with store.transact():
+                for text in chunk:
+                    store.set(keys[text], found[text])
+    return np.frombuffer(b"".join(found[text] for text in texts), dtype=np.float32).reshape(len(texts), -1)
+
+
+@contextlib.contextmanager
+def _explaining_faults(folder: PathLike) -> Iterator[None]:
     try:
-        with open_store(folder) as store:
-            found = {text: store.get(key) for text, key in keys.items()}
-            missing = [text for text, vector in found.items() if vector is None]
-            for start in range(0, len(missing), _CHUNK):
-                chunk = missing[start : start + _CHUNK]
-                found.update(zip(chunk, map(np.ndarray.tobytes, encode(chunk, embedder)), strict=True))
-                with store.transact():
-                    for text in chunk:
-                        store.set(keys[text], found[text])
+        yield
     except (OSError, sqlite3.Error, diskcache.Timeout) as error:
         raise StorageError(f"Cannot use the embeddings in {folder}: {error}. Delete it, or set cache_dir.") from None
-    return np.frombuffer(b"".join(found[text] for text in texts), dtype=np.float32).reshape(len(texts), -1)
 
 
 @functools.cache

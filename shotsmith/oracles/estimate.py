@@ -28,6 +28,7 @@ from shotsmith.oracles.requests.threads import in_background
 from shotsmith.oracles.trace import own_copy
 from shotsmith.programs.adapter_wrapper import AdapterWrapper, Call, current_adapter
 from shotsmith.programs.content import as_text, rough_tokens
+from shotsmith.programs.headed_predict import head_of
 from shotsmith.programs.labels import closed_set
 from shotsmith.programs.marking_predict import mark_for, marker_for, marker_of
 from shotsmith.programs.prompt_cache import Marker, PromptCache, shared_messages, size
@@ -241,6 +242,8 @@ def cost_from_signatures(program: dspy.Module, row: Row, access: Access, sharing
     voters = [module for module in modules_of(program) if isinstance(module, SelfConsistency)]
     total = Estimate()
     for predictor in all_predictors(program):
+        if (head := head_of(predictor)) and head.evidence == "input":
+            continue
         dry_run, lm = _DryRun(row, access, sharing), access.lm or predictor.lm or dspy.settings.lm
         # Inputs that the row lacks come from the program's own code, so any text stands for them.
         signature = predictor.signature

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, Self
 
 import dspy
 
+from shotsmith.data.readers.rationales import REASONING
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError, ModelError, ShotsmithError
+from shotsmith.models.encoder import storing_queries
 from shotsmith.oracles.answers import Answer
 from shotsmith.oracles.checks import Check, Outcome
 from shotsmith.oracles.compare import cost_on_rows
@@ -26,7 +28,7 @@ _SPARE_FAILURES, _FAILING_SHARE = 5, 0.01
 
 class Predicted(NamedTuple):
     values: dict[str, Any]
-    """The program's outputs, as JSON data."""
+    """The program's outputs as JSON data, with any reasoning last."""
     confidence: float | None = None
     unanswered: str | None = None
 
@@ -34,7 +36,9 @@ class Predicted(NamedTuple):
     def of(cls, outcome: Outcome, types: dict[str, Any]) -> Self:
         if outcome.unanswerable:
             return cls({}, None, outcome.unanswerable)
-        values = Answer.of(outcome).values
+        values, made = Answer.of(outcome).values, outcome.prediction
+        if isinstance(made, dspy.Example) and (reasoning := made.get(REASONING)):
+            values.setdefault(REASONING, str(reasoning))
         plain = {name: value if type(value) is str else json_form(value) for name, value in values.items()}
         return cls(plain, confidence_of(outcome.prediction, types))
 
@@ -76,7 +80,10 @@ class Predictions:
             allowed = _SPARE_FAILURES + _FAILING_SHARE * evaluator.checks
             return isinstance(failure, ModelError) and len(self.failures) <= allowed
 
-        with Evaluator.open(_unscored, access, "Predicting", len(rows), goes_on_after) as evaluator:
+        with (
+            storing_queries(access.cache_dir),
+            Evaluator.open(_unscored, access, "Predicting", len(rows), goes_on_after) as evaluator,
+        ):
             variant = evaluator.admit(self._program)
             width = MOST_LINES if access.batch else _WAVE
             for start in range(0, len(rows), width):

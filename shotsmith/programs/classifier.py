@@ -11,7 +11,7 @@ import numpy as np
 import pydantic
 
 from shotsmith.errors import InputError
-from shotsmith.models.encoder import Embedder, encode
+from shotsmith.models.encoder import Embedder, encode_query
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u9fff"  # in Thai, Japanese and Chinese each character counts as a word
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
@@ -99,7 +99,7 @@ class Classifier(pydantic.BaseModel, frozen=True):
                 raise InputError(
                     "This head was fitted with an embedder function of yours. Pass it again, as embedder=."
                 )
-            (vector,) = encode([text], self.embedder)
+            vector = encode_query(text, self.embedder)
         if len(vector) != (width := self.vector_weights.shape[0]):
             raise InputError(
                 f"This head was fitted on vectors of {width} numbers, and the embedder gives {len(vector)}. "

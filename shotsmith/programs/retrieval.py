@@ -12,7 +12,7 @@ import numpy as np
 import pydantic
 
 from shotsmith.errors import InputError
-from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder, encode, encode_cached
+from shotsmith.models.encoder import DEFAULT_ENCODER, Embedder, encode_cached, encode_query
 from shotsmith.programs.content import content_key, demo_tokens, text_of
 from shotsmith.programs.demos import Demo, restored
 from shotsmith.programs.plan_parts import PlanPart, set_part
@@ -102,7 +102,7 @@ class Retriever:
         if spec.method not in EMBEDDING_METHODS:
             return np.arange(count), None, np.zeros(count)
         vectors = self.prepare()
-        similarity = vectors @ encode([text_of(inputs, spec.inputs)], self._embedder)[0]
+        similarity = vectors @ encode_query(text_of(inputs, spec.inputs), self._embedder)
         order = np.sort(np.argpartition(similarity, -count)[-count:])
         return order, vectors[order] if spec.method == "diverse" else None, similarity[order].astype(float)
 

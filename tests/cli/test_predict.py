@@ -12,14 +12,18 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from command import served_by
+from labelled import Labelled
 from saved_results import knows_all, write_result
-from scripted import Server, gold, items_in
+from scripted import Server, embed, gold, items_in, make_rows
 from tiny_model import write_tiny_model
 
-from shotsmith import load
+from shotsmith import ExemplarSet, load
 from shotsmith.data.cells import safe_cell
+from shotsmith.models import encoder
 from shotsmith.oracles import predict
+from shotsmith.oracles.evaluator import Access
 from shotsmith.programs.plan import Votes
+from shotsmith.programs.retrieval import Retrieval
 
 AWKWARD = ["=1+1", "@me", "-5", " padded ", 'a "b", c;d', "two\r\nlines", "007", "né 語", "<r>x</r>", "Question", ""]
 
@@ -173,6 +177,28 @@ def test_nothing_is_sent_or_written_for_a_mistake_or_a_dry_run(options, status, 
 
 def test_a_large_file_needs_a_cap(run):
     assert ("--max-calls 10001" in run(questions(10_001)).err, run.server.count) == (True, 0)
+
+
+def test_a_head_that_reads_only_the_input_is_expected_to_make_no_calls(run):
+    head = Labelled().heads.fit("classifier", {})
+    program = ExemplarSet(demos={"self": []}, heads={"self": head}).apply(dspy.Predict("question -> answer"))
+    predictions = predict.Predictions(program, [{"question": "row 1"}], ["row 2"])
+    assert predictions.estimate(Access(run.server.lm())).calls == 0
+
+
+def test_a_resumed_run_encodes_no_query_twice(run, monkeypatch):
+    encoded = []
+    monkeypatch.setattr(encoder, "encode", lambda texts, _: encoded.extend(texts) or embed(texts).astype("float32"))
+    pool = [dict(row) for row in make_rows(5, 900)]
+    write_result(retrieval={"self": Retrieval(method="similar", k=2, inputs=["question"], embedder="e", pool=pool)})
+    assert [run(questions(10), "--max-calls", 6).json["answered"] for _ in range(2)] == [6, 10]
+    assert (len(encoded), run.server.count) == (15, 10)
+
+
+def test_the_reasoning_follows_the_answer(run):
+    write_result(task={"chain_of_thought": True})
+    run(questions(1))
+    assert read_csv() == [["Question", "answer", "reasoning", "unanswered"], ["item 0", "red", "It looks red.", ""]]
 
 
 def test_a_users_own_program_gets_typed_inputs(run):
