@@ -1,6 +1,6 @@
 """Time shotsmith's own work: every feature, through Python and the command, at the usual size and at ten times that.
 
-    python scripts/speed.py [features] [concurrency] [cpu] [scale] [retrieval] [help] [finetune]
+    python scripts/speed.py [overhead] [features] [concurrency] [cpu] [scale] [retrieval] [help] [finetune]
 
 The model is a scripted server in another process, so no figure here says anything of accuracy. Each case runs in a
 fresh process with an empty cache. Run it on an idle machine.
@@ -22,6 +22,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from timeit import timeit
 from typing import Any
@@ -196,6 +197,42 @@ def concurrency() -> None:
     table(["Optimizer", "Time over calls x latency / threads"], rows)
 
 
+def overhead_case(url: str, seed: int) -> list[float]:
+    """A whole Race, and then the same compile from the cache beside as many hits under `dspy.Evaluate`."""
+    connect(url)
+    rows, program = make_rows(200), dspy.Predict(scripted.Colour)
+    optimizer("Race", k=4, checks=8, cache_dir="warm").compile(program, rows[:20])  # imports
+    search = optimizer("Race", k=4, checks=2000, num_threads=THREADS, seed=seed)
+    gc.collect()
+    clocks = np.array([time.perf_counter(), time.process_time()])
+    compiled = search.compile(program, rows)
+    (seconds, own), calls = [time.perf_counter(), time.process_time()] - clocks, search.report.calls
+
+    def evaluate(devset: list[dspy.Example]) -> None:
+        dspy.Evaluate(devset=devset, metric=scripted.exact, num_threads=THREADS)(compiled)
+
+    evaluate(rows)
+    rerun = timed(lambda: search.compile(program, rows), time.process_time)
+    assert not search.report.calls
+    hits = timed(lambda: evaluate(list(islice(cycle(rows), calls))), time.process_time)
+    return [calls, seconds / (calls * LATENCY / THREADS), 1e3 * own / calls, rerun, hits, rerun / hits]
+
+
+def overhead() -> None:
+    with server_process(LATENCY) as url:
+        columns = np.array([apart(overhead_case, url, seed) for seed in range(3)]).T
+    names = [
+        "Calls",
+        "Time over calls x latency / threads",
+        "CPU ms a call",
+        "CPU s of a rerun from the cache",
+        "CPU s of as many hits under dspy.Evaluate",
+        "The rerun over those hits",
+    ]
+    rows = [[name, spread(list(each), 2 * (name != "Calls"))] for name, each in zip(names, columns, strict=True)]
+    table(["A Race of 2,000 checks (200 rows, k=4, 100 ms, 32 threads)", "Median (range) of 3 seeds"], rows)
+
+
 def cpu_case(url: str) -> list[list[float]]:
     lm, rows = connect(url), make_rows(REPEATS * 500 + 6)
     program = dspy.Predict(scripted.Colour)
@@ -293,7 +330,7 @@ def finetune() -> None:
     table(["Rows mined and tuned on, with the real 135M model", "Python, s", "command, s"], rows)
 
 
-SECTIONS = {each.__name__: each for each in (features, concurrency, cpu, scale, retrieval, help, finetune)}
+SECTIONS = {each.__name__: each for each in (overhead, features, concurrency, cpu, scale, retrieval, help, finetune)}
 
 if __name__ == "__main__":
     for section in sys.argv[1:] or SECTIONS:
