@@ -8,6 +8,7 @@ The dollars are the server's own sum. No hosted API is called, and no figure her
 import argparse
 import logging
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +19,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import dspy
 import scripted
-from dspy.lm15 import CacheConfig
 from hosted import CLAUDE, GPT, Provider, long_rows
 
 import shotsmith
@@ -27,25 +27,22 @@ ROWS, K = 300, 4
 DEMO_TOKENS = 4000
 
 
-def bill(name: str, model: str, *, long: bool = False, marks: bool = True, **settings: Any) -> tuple[float, int]:
-    """A compile's dollars and waits. Long demos are checked on short rows, so that they are most of each prompt."""
+def compiled_on(name: str, model: str, *, long: bool = False, **settings: Any) -> Provider:
+    """The server after one compile. Long demos are checked on short rows, so that they are most of each prompt."""
     train = long_rows(ROWS, DEMO_TOKENS // K) if long else scripted.make_rows(ROWS)
     valset = scripted.make_rows(ROWS, ROWS) if long else None
     with Provider() as server, tempfile.TemporaryDirectory() as folder:
-        lm = server.lm(model, **({} if marks else {"prompt_cache": CacheConfig(mode="off")}))
-        settings |= {"k": K, "lm": lm, "cache_dir": folder, "embedder": scripted.embed, "progress": False}
-        getattr(shotsmith, name)(scripted.exact, **settings).compile(
-            dspy.Predict(scripted.Colour), train, valset=valset
-        )
-    return server.usd, server.waits
+        settings |= {"k": K, "lm": server.lm(model), "cache_dir": folder, "embedder": scripted.embed, "progress": False}
+        search = getattr(shotsmith, name)(scripted.exact, **settings)
+        search.compile(dspy.Predict(scripted.Colour), train, valset=valset)
+    return server
 
 
-def compare(title: str, seeds: int, before: dict[str, Any], after: dict[str, Any], **settings: Any) -> None:
-    runs = [[bill(seed=seed, **settings, **side) for side in (before, after)] for seed in range(seeds)]
-    old, new = (sum(run[side][0] for run in runs) / seeds for side in (0, 1))
-    shares, waits = [run[1][0] / run[0][0] for run in runs], max(run[1][1] for run in runs)
+def row(title: str, before: list[float], after: list[Provider]) -> None:
+    old, new = statistics.mean(before), statistics.mean(server.usd for server in after)
+    shares = [server.usd / usd for server, usd in zip(after, before, strict=True)]
     share = f"{new / old:.0%} ({min(shares):.0%} to {max(shares):.0%})"
-    print(f"| {title} | ${old:.4f} | ${new:.4f} | {share} | {waits} |", flush=True)
+    print(f"| {title} | ${old:.4f} | ${new:.4f} | {share} | {max(server.waits for server in after)} |", flush=True)
 
 
 def main() -> None:
@@ -55,16 +52,17 @@ def main() -> None:
     parser.add_argument("--checks", type=int, default=1000)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
+
+    def runs(name: str, model: str, **settings: Any) -> list[Provider]:
+        return [compiled_on(name, model, seed=seed, checks=options.checks, **settings) for seed in range(options.seeds)]
+
     print("| Compile | Without | With | Share (range over seeds) | Waits |\n| --- | --- | --- | --- | --- |")
     for name, model in (("Race", GPT), ("Auto", CLAUDE)) if "batches" in options.sections else ():
-        sides = {"batch": False}, {"batch": True}
-        compare(f"{name} on {model}, by batch", options.seeds, *sides, name=name, model=model, checks=options.checks)
+        direct = [server.usd for server in runs(name, model)]
+        row(f"{name} on {model}, by batch", direct, runs(name, model, batch=True))
     for name in ("Race", "Auto") if "marks" in options.sections else ():
-        title, sides = (
-            f"{name} on {CLAUDE}, {DEMO_TOKENS:,} tokens of demos marked",
-            ({"marks": False}, {"marks": True}),
-        )
-        compare(title, options.seeds, *sides, name=name, model=CLAUDE, long=True, checks=options.checks)
+        marked = runs(name, CLAUDE, long=True)  # marks change no prompt, so one run gives both bills
+        row(f"{name} on {CLAUDE}, {DEMO_TOKENS:,} tokens of demos marked", [each.list_usd for each in marked], marked)
 
 
 if __name__ == "__main__":

@@ -78,10 +78,17 @@ def without_retries(lm: dspy.BaseLM) -> dspy.BaseLM:
 
 
 def send(lm: dspy.BaseLM, call: PreparedCall) -> Response:
-    """Exactly one request."""
+    """Exactly one request. It is `execute` less the cache, the retries and the pricing, a seventh of a call's CPU."""
     if lm.engine is None:
         return asyncio.run(asend(lm, call))
-    return execute(without_retries(lm), replace(call, cache=False, n=1)).responses[0]
+    (engine, provider), results = execution._engine(lm, call, False), list[CallResult]()
+    try:
+        with error_boundary(lm.model, provider=provider, unexpected=True):
+            execution._attempt(lm, call, engine, provider, execution._Attempt(), results)
+    except BaseException as error:
+        execution._account_failed_call(lm, results, error)
+        raise
+    return results[0].responses[0]
 
 
 async def asend(lm: dspy.BaseLM, call: PreparedCall) -> Response:

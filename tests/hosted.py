@@ -78,6 +78,7 @@ class Provider(scripted.Server):
         self.RequestHandlerClass = _Handler
         self.line_fault, self.most_queued, self.held = line_fault, most_queued, False
         self.usd, self.paid_for, self.waits, self.requests = 0.0, [], 0, 0
+        self.list_usd = 0.0  # the same requests with no cache and no discount
         self.batches, self.files, self.cached, self.attempts = {}, {}, set(), {}
         self.lock = threading.RLock()
 
@@ -106,6 +107,7 @@ class Provider(scripted.Server):
         with self.lock:
             self.cached.update(ends)
             self.usd += usd / 2 if batched or body.get("service_tier") == "flex" else usd
+            self.list_usd += (tokens * given + output * made) / 1e6
             self.paid_for.append(prompt)
         return _completion(path, body, text, cut, (tokens, output, written, hit))
 

@@ -309,6 +309,8 @@ class Evaluator:
             settings["callbacks"] = [*dspy.settings.callbacks, observer]
         if check.sample is not None:
             settings["adapter"] = Sampling(check.sample)
+        elif shortcut := check.variant.shortcut:
+            settings["adapter"] = shortcut.adapter
         try:
             with dspy.context(trace=trace, max_history_size=0, **settings):
                 prediction = run_program(program, **check.row.inputs)

@@ -33,6 +33,8 @@ def label_logprobs(prediction: Any, field: str, labels: Collection[str]) -> dict
     the token at which it leaves the answer. Labels that leave by the same token share its probability equally, and
     those that no alternative begins share that of the least likely one. The probabilities need not sum to 1.
     """
+    if not prediction.get("logprobs"):
+        return None
     answer = normalised(prediction.get(field))
     tokens, lead = _from_answer(_own_tokens(prediction, field), field, answer)
     if answer not in labels or not tokens or not any(option.token != tokens[0].token for option in tokens[0].top):

@@ -118,6 +118,19 @@ def test_the_shortcut_gives_what_the_slow_path_gives(adapter, module, tmp_path, 
     assert len(rendered) == 8
 
 
+@pytest.mark.parametrize("adapter", [dspy.XMLAdapter, dspy.ChatAdapter, dspy.JSONAdapter])
+def test_checks_send_the_deployed_prompt_though_an_engine_runs_a_predictor_of_its_own(adapter):
+    def reply(prompt):
+        dspy.Predict("question -> answer")(question="Hello?", lm=scripted_lm(inner))
+        return FORMATS[adapter][False].format("red")
+
+    inner, outer = Engine(lambda prompt: FORMATS[adapter][False].format("Hello.")), Engine(reply)
+    with dspy.context(adapter=adapter()):
+        result = score(scripted_lm(outer), program=predictor())
+        predictor()(question="item 3", lm=scripted_lm(outer))
+    assert outer.prompts.count(outer.prompts[-1]) == 2 and len(set(inner.prompts)) == 1 and not result.unanswerable
+
+
 def predictor(signature=Colour, demos=(20, 21), **config):
     program = dspy.Predict(signature, **config)
     program.demos = [{"question": f"item {n}", "answer": gold(n)} for n in demos]

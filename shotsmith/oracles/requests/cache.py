@@ -1,6 +1,7 @@
 """The disk cache of models' replies."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -26,6 +27,8 @@ ALIAS_PREFIX = "alias:"
 """Starts the key of a record that only points to a reply."""
 
 _KEPT_WHEN_EMPTY = {"text", "input", "content", "value", "parameters", "data"}
+_EMPTY: tuple[Any, ...] = ("", [], {})
+_fields = functools.cache(dataclasses.fields)
 
 
 def digest(*parts: Any) -> str:
@@ -43,11 +46,12 @@ def as_json(value: Any) -> Any:
     if not hasattr(value, "__dataclass_fields__"):
         return value.as_posix() if isinstance(value, PurePath) else value
     form = {}
-    for field in dataclasses.fields(value):
+    for field in _fields(type(value)):
         given = getattr(value, field.name)
         if (given is None and field.name != "value") or (given is False and field.default is False):
             continue
-        if (given := as_json(given)) not in ("", [], {}) or field.name in _KEPT_WHEN_EMPTY:
+        given = given if type(given) is str else as_json(given)
+        if given not in _EMPTY or field.name in _KEPT_WHEN_EMPTY:
             form[field.name] = given
     return form
 
@@ -63,6 +67,7 @@ class ReplyCache:
         self.hits = 0
         self._unstored: dict[str, Reply] = {}
         self._costs: dict[str, Cost] = {}
+        self._asked: Cost | None = None
         self._locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
         self._writing = threading.Lock()  # SQLite makes a second writer sleep; a lock hands over at once
@@ -73,8 +78,9 @@ class ReplyCache:
     def asked(self) -> Cost:
         """The cost of the distinct requests so far, cached or not. Faults and thread timing do not move it."""
         with self._lock:
-            costs = list(self._costs.values())
-        return Cost(len(costs), sum(cost.tokens for cost in costs), math.fsum(cost.usd for cost in costs))
+            costs = self._costs.values()
+            self._asked = self._asked or Cost(len(costs), sum(c.tokens for c in costs), math.fsum(c.usd for c in costs))
+            return self._asked
 
     def lock_for(self, key: str) -> Any:
         """Hold it while a request is sent, so that an identical one waits and then finds the reply."""
@@ -89,12 +95,12 @@ class ReplyCache:
         if reply:
             with self._lock:
                 self.hits += 1
-                self._costs[key] = reply.cost
+                self._costs[key], self._asked = reply.cost, None
         return reply
 
     def put(self, key: str, reply: Reply) -> None:
         with self._lock:
-            self._costs[key] = reply.cost
+            self._costs[key], self._asked = reply.cost, None
         if reply.storable:
             self.write({key: reply.dump()})
         else:
