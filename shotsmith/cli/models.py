@@ -195,6 +195,8 @@ def may_start(estimate: Estimate, options: ModelOptions, access: Access, folder:
         access.budget.calls = DEFAULT_CALLS
     if folder:
         folder.require_writable()
+    if options.batch:
+        options.output.say("A batch can take 24 hours, and runs on if you stop. The same command then collects it.")
     return True
 
 

@@ -52,20 +52,22 @@ def confirm(
     rows: Sequence[Item],
     checks: float,
     at_once: Callable[[list[tuple[Candidate, Item]]], object] | None = None,
+    looks_early: bool = True,
 ) -> None:
     """Check the winner beside the first baseline until the answer is clear, or the rows or the checks run out.
 
     `score` gives a table of candidates by rows, and keeps it for the caller. The other baselines are there for the
-    report, and get only the first look. Given `at_once`, all the checks go to that, for a single look.
+    report, and get only the first look. Given `at_once`, each look's checks go to that together, and there are two
+    looks, or without `looks_early` one.
     """
     incumbent, *others = baselines
     first = int(min(len(rows), _LOOK, checks // (2 + 2 * len(others)))) if others else 0
     rows = rows[: int(min(len(rows), (checks - first * len(others)) // 2))]
-    if at_once:
-        pairs = [(each, row) for row in rows for each in (winner, incumbent)]
-        at_once([*pairs, *((each, row) for each in others for row in rows[:first])])
-        return
-    for end in [*range(_LOOK, len(rows) - _LOOK // 2 + 1, _LOOK), len(rows)]:
+    early = list(range(_LOOK, len(rows) - _LOOK // 2 + 1, _LOOK)) if looks_early else []
+    for end in [*(early[len(early) // 3 :][:1] if at_once else early), len(rows)]:
+        if at_once:
+            pairs = [(each, row) for row in rows[:end] for each in (winner, incumbent)]
+            at_once([*pairs, *((each, row) for each in others for row in rows[:first])])
         ours, theirs = table = score([winner, incumbent], rows[:end])
         if z_score(ours - theirs) >= _EARLY_Z or _is_futile(ours - theirs, table):
             break

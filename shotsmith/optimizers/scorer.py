@@ -24,6 +24,7 @@ from shotsmith.programs.probabilities import label_logprobs, logprob_settings
 from shotsmith.programs.structure import with_lm
 
 _TIE_BREAK = 1e-9  # puts no answer below an answer that scores 0
+_BATCH_ROUNDS = 3  # a fourth gains little, and takes the wait that lets the confirmation stop early
 
 
 class Result(NamedTuple):
@@ -201,6 +202,10 @@ class Scorer:
         later = self._held_back + self._allowance.reserve
         planned = self._evaluator.expected_checks = self.checks + int(self.checks_left()) + later
         return planned
+
+    def planned_rounds(self, held_back: int = 0) -> float:
+        """For a search among sets, which leaves `held_back` rounds for what comes next."""
+        return min(self.rounds_left - held_back, _BATCH_ROUNDS if self.by_batch else math.inf)
 
     def checks_left(self) -> float:
         """What the search may still plan for. The confirmation's checks are not among them."""

@@ -36,7 +36,8 @@ class Verdict:
         baselines = list(self._baselines.values())
         # What the user had cannot beat itself, so a few rows for the report are enough.
         rows = self._rows[:FEWEST_ROWS] if self._winner == baselines[0] else self._rows
-        confirm(score, self._winner, baselines, rows, checks, self._evaluate if self._evaluate.by_batch else None)
+        at_once = self._evaluate if self._evaluate.by_batch else None
+        confirm(score, self._winner, baselines, rows, checks, at_once, looks_early=self._evaluate.rounds_left > 0)
 
     def conclude(self, report: Report) -> Plan:
         """Fill in the report from the checks that were made, and return the plan that the user gets."""

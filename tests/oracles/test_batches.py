@@ -17,7 +17,7 @@ import dspy
 import openai
 import pytest
 from hosted import CLAUDE, GPT, OLD_GPT, Provider, error, is_marked, long_rows, prompt_of, with_demos
-from scripted import Colour, Engine, embed, exact, items_in, learner, make_rows
+from scripted import Colour, Engine, chance, embed, exact, gold, in_format, items_in, learner, make_rows
 
 from shotsmith import Auto, Budget, Explora, Feeder, PlainAdapter, Race, SelfConsistency, ShotsmithError, compare
 from shotsmith.errors import InputError, ModelError
@@ -387,6 +387,20 @@ def test_a_compile_of_one_predictor_waits_at_most_five_times(kind, settings, pro
         report = search.compile(program, make_rows(90)).report
         assert (server.count, report.cut_short, report.waits) == (0, False, server.waits) and 3 <= server.waits <= 5
         assert report.confirmation_rows and report.usd == pytest.approx(server.usd)
+
+
+@pytest.mark.parametrize(("demos_help", "looks"), [(True, [16]), (False, [16, 34])])
+def test_a_clear_gain_is_confirmed_at_the_first_of_two_looks(demos_help, looks):
+    def answer(prompt):
+        demos, row = items_in(prompt)
+        right = bool(demos) if demos_help else chance(row, demos) < 0.5
+        return in_format(prompt, gold(row + (not right)))
+
+    with Provider(answer) as server:
+        search = Race(exact, k=2, checks=300, lm=server.lm(OLD_GPT), batch=True, progress=False)
+        report = search.compile(dspy.Predict(Colour), make_rows(110)).report
+    assert (report.confirmation_rows, report.improved) == (sum(looks), demos_help) and server.waits <= 5
+    assert [len(batch.lines) // 2 for batch in server.batches.values()][-len(looks) :] == looks
 
 
 def test_mining_by_batch_finds_the_same_pool(monkeypatch, tmp_path):

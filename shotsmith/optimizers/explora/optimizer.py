@@ -80,7 +80,7 @@ class Explora(Optimizer):
         )
         subsets = list(dict.fromkeys(map(pool.covering, drawn)))
         similarity = vectors @ problem.embed(problem.validation).T
-        fits = max(0, evaluate.rounds_left - 1)
+        fits = max(0, evaluate.planned_rounds() - 1)
         swaps = max(1, math.ceil(self.rounds / max(1, fits)))
         for best in explora(
             pool, subsets, similarity, top=self.top, others=self.others, rounds=self.rounds, fits=fits, rng=rng
