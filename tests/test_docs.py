@@ -9,6 +9,7 @@ import dspy
 import pytest
 from bench_tasks import reply, use_scripted_encoder, write_tasks
 from command import write_rows
+from hosted import Provider
 from scripted import Colour, Server, exact, learner, make_rows
 from tiny_model import write_tiny_model
 
@@ -65,14 +66,14 @@ def call_a_tool(number, handler):
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     use_scripted_encoder(monkeypatch)
     data = write_tasks(tmp_path / "data")
     monkeypatch.setattr(tasks, "download", lambda name: data / name)
     construct = dspy.LM.__init__
 
-    with Server(answer, fault=call_a_tool) as running:
+    with Provider(answer) if page.name == "batch.md" else Server(answer, fault=call_a_tool) as running:
 
         def redirected(lm, model, **settings):
             if isinstance(settings.get("engine", ""), str):
