@@ -197,10 +197,10 @@ def concurrency() -> None:
     table(["Optimizer", "Time over calls x latency / threads"], rows)
 
 
-def overhead_case(url: str, seed: int) -> list[float]:
+def overhead_case(url: str, has_labels: bool, seed: int) -> list[float]:
     """A whole Race, and then the same compile from the cache beside as many hits under `dspy.Evaluate`."""
     connect(url)
-    rows, program = make_rows(200), dspy.Predict(scripted.Colour)
+    rows, program = make_rows(200), dspy.Predict(scripted.Colour if has_labels else "question -> answer")
     optimizer("Race", k=4, checks=8, cache_dir="warm").compile(program, rows[:20])  # imports
     search = optimizer("Race", k=4, checks=2000, num_threads=THREADS, seed=seed)
     gc.collect()
@@ -220,7 +220,7 @@ def overhead_case(url: str, seed: int) -> list[float]:
 
 def overhead() -> None:
     with server_process(LATENCY) as url:
-        columns = np.array([apart(overhead_case, url, seed) for seed in range(3)]).T
+        runs = np.array([[apart(overhead_case, url, labels, seed) for labels in (True, False)] for seed in range(3)])
     names = [
         "Calls",
         "Time over calls x latency / threads",
@@ -229,8 +229,8 @@ def overhead() -> None:
         "CPU s of as many hits under dspy.Evaluate",
         "The rerun over those hits",
     ]
-    rows = [[name, spread(list(each), 2 * (name != "Calls"))] for name, each in zip(names, columns, strict=True)]
-    table(["A Race of 2,000 checks (200 rows, k=4, 100 ms, 32 threads)", "Median (range) of 3 seeds"], rows)
+    rows = [[name, *(spread(list(each), 2 * bool(i)) for each in runs.T[i])] for i, name in enumerate(names)]
+    table(["A Race of 2,000 checks (200 rows, k=4, 100 ms, 32 threads)", "Labels", "Free text"], rows)
 
 
 def cpu_case(url: str) -> list[list[float]]:
