@@ -46,7 +46,7 @@ def as_json(value: Any) -> Any:
     if not hasattr(value, "__dataclass_fields__"):
         return value.as_posix() if isinstance(value, PurePath) else value
     form = {}
-    for field in _fields(type(value)):
+    for field in _fields(value.__class__):
         given = getattr(value, field.name)
         if (given is None and field.name != "value") or (given is False and field.default is False):
             continue
