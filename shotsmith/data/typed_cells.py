@@ -31,9 +31,8 @@ def typed_value(value: Any, annotation: Any, name: str, number: int) -> Any:
     except (ValueError, RecursionError):
         if not isinstance(value, str) and kind.fits(kind.shown(value)):  # several accepted answers
             return value
-        raise InputError(
-            f"Row {number} has {name}={shown(str(value))}, which is no {annotation}. Mend the row."
-        ) from None
+        wanted = annotation.__name__ if isinstance(annotation, type) else annotation
+        raise InputError(f"Row {number} has {name}={shown(str(value))}, which is no {wanted}. Mend the row.") from None
     if nests_deeper(parsed, limits.MAX_DEPTH):
         raise limits.too_deep(f"Row {number}, in {name},")
     return parsed

@@ -96,9 +96,9 @@ class Report(Spending):
         says_more_below = mined_only or "chosen" in self.details
         lines = [f"{self.optimizer} on {self.model}" + ("." if says_more_below else f": {self.demos:,} demos.")]
         if self.score is not None:
-            lines.append(f"Selection score: {self.score:.3f} on {self.items} validation rows (not a held-out score).")
+            lines.append(f"Selection score: {self.score:z.3f} on {self.items} validation rows (not a held-out score).")
         lines += [
-            f"  The winner scores {score + self.gains[name]:.3f} where {name} score {score:.3f}"
+            f"  The winner scores {score + self.gains[name]:z.3f} where {name} score {score:z.3f}"
             + (f", on {self.baseline_rows[name]:,} rows." if name in self.baseline_rows else ".")
             + " They are all that plain DSPy would load." * (name == STATIC)
             for name, score in self.baselines.items()
