@@ -17,6 +17,7 @@ from shotsmith.benchmarks import tasks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STARTING_FROM_A_RESULT = ("deploy.md",)  # their Python uses what their commands wrote
 
@@ -32,6 +33,8 @@ def commands(page):
 
 
 def answer(prompt):
+    if prompt.endswith("\nTeam:"):
+        return " billing\n\nTick"
     if "delivering order" in prompt:
         return in_the_shop(prompt)
     if "<team>" in prompt:
@@ -93,7 +96,26 @@ def with_tiny_model(text):
     return text.replace(SMALL_MODEL, "tiny")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [TUTORIAL], ids=lambda page: page.name)
+def test_the_tutorial_runs_from_top_to_bottom(page, server, shotsmith):
+    text, names = page.read_text().replace("http://127.0.0.1:8080/v1", server.url).replace("\\\n", " "), {}
+    for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif code.startswith("shotsmith "):
+            line, _, file = code.partition(" > ")
+            ran = shotsmith(*shlex.split(line)[1:])
+            assert ran.status == 0, (line, ran.err)
+            Path(file.strip() or "printed.txt").write_text(ran.out)
+
+    written, (shown,) = Path("new-tickets-predictions.csv").read_text().splitlines(), blocks(page, "csv")
+    assert [line.rsplit(",", 3)[0] for line in written] == [line.rsplit(",", 3)[0] for line in shown.splitlines()]
+    assert (names["team"], names["request"] in server.bodies) == ("billing", True)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_python_blocks_run_in_order(page, server, shotsmith):
     if page.name in STARTING_FROM_A_RESULT:
         run_commands(page, shotsmith)
@@ -112,7 +134,7 @@ def test_python_blocks_run_in_order(page, server, shotsmith):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if commands(page) and page.name not in STARTING_FROM_A_RESULT],
+    [page for page in PAGES if commands(page) and page.name not in (*STARTING_FROM_A_RESULT, TUTORIAL.name)],
     ids=lambda page: page.name,
 )
 def test_commands_run_in_order(page, server, shotsmith):
