@@ -6,6 +6,7 @@ import hashlib
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,7 @@ Embedder = str | Callable[[list[str]], Any]
 """The name or folder of a sentence-transformers model, or a function from texts to vectors."""
 
 _encoding = threading.Lock()  # tokenizers are not thread-safe
-_storing = threading.Lock()  # SQLite makes a second writer sleep; a lock hands over at once
-_query_store: ContextVar[diskcache.Cache | None] = ContextVar("query_store", default=None)
+_stored_queries: ContextVar[Callable[..., np.ndarray] | None] = ContextVar("stored_queries", default=None)
 
 
 def encode(texts: Sequence[str], embedder: Embedder) -> np.ndarray:
@@ -58,21 +58,21 @@ def encode_cached(texts: Sequence[str], embedder: Embedder, cache_dir: PathLike 
 
 def encode_query(text: str, embedder: Embedder) -> np.ndarray:
     """One query's vector. It is stored only inside `storing_queries`."""
-    if (store := _query_store.get()) is None or not isinstance(embedder, str):
-        return encode([text], embedder)[0]
-    with _storing, _explaining_faults(store.directory), store:  # which closes this thread's connection
-        return _through(store, [text], embedder)[0]
+    stored = _stored_queries.get()
+    return (stored if stored and isinstance(embedder, str) else encode)([text], embedder)[0]
 
 
 @contextlib.contextmanager
 def storing_queries(cache_dir: PathLike | None) -> Iterator[None]:
     """For a job that may be resumed: encoding a query again costs far more than finding its cached reply."""
-    with _opened(cache_dir) as store:
-        token = _query_store.set(store)
+    # One thread does it all, since each would need a connection that only it can close.
+    with _opened(cache_dir) as store, ThreadPoolExecutor(1) as thread:
+        token = _stored_queries.set(lambda *query: thread.submit(_through, store, *query).result())
         try:
             yield
         finally:
-            _query_store.reset(token)
+            _stored_queries.reset(token)
+            thread.submit(store.close)
 
 
 def _opened(cache_dir: PathLike | None) -> diskcache.Cache:
