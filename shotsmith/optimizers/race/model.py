@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from shotsmith.optimizers.race.priors import Priors
-from shotsmith.optimizers.race.regression import Regression
+from shotsmith.optimizers.race.regression import Regression, on_one_thread
 from shotsmith.optimizers.trials import Demos, Scores, Trial
 
 _LEAST_LENGTH_SD = 0.2  # lengths that differ by less say nothing
@@ -33,6 +33,7 @@ class Model:
     starts: Collection[Demos]
     priors: Priors
 
+    @on_one_thread()
     def fit(self, sets: Sequence[Demos], trials: Sequence[Trial], results: Scores) -> Posterior:
         """Judge `sets`, which lists those that have trials first."""
         priors, number = self.priors, {demos: index for index, demos in enumerate(sets)}

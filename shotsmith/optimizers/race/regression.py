@@ -1,7 +1,23 @@
 """Gaussian-process regression of `value = set effect + item effect + noise`, with the item effects summed out."""
 
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from scipy.sparse import csr_array
+from threadpoolctl import ThreadpoolController
+
+_thread_pools = functools.cache(ThreadpoolController)
+_limiting = threading.Lock()  # the limit is the whole process's, so two searches must not restore it out of turn
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """These matrices are small. More threads gain nothing, and then spin while the next requests need the cores."""
+    with _limiting, _thread_pools().limit(limits=1, user_api="blas"):
+        yield
 
 
 class Regression:
