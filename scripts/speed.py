@@ -134,6 +134,8 @@ def python_features(url: str, count: int) -> dict[str, float]:
         shotsmith.compare({"": program}, rows, scripted.exact, budget=budget, progress=False)
 
     features = {
+        "compile, Auto": compiling("Auto"),
+        "compile, Auto, static": lambda: optimizer("Auto", static=True, cache_dir="static").compile(program, rows),
         "compile, Race": compiling("Race"),
         "compile, Race, cached": compiling("Race"),
         "compile, Explora": compiling("Explora"),
@@ -158,8 +160,10 @@ def command_features(url: str, count: int) -> dict[str, float]:
         Path(f"sst2/stsa.binary.{split}").write_text("".join(f"{n % 2} {r.question}\n" for n, r in enumerate(part)))
     model, big = ("--model", MODEL, "--api-base", url), ("--max-calls", 10**6)
     commands = {
-        "compile, Race": ("compile", "rows.csv", "--out", "race"),
-        "compile, Race, cached": ("compile", "rows.csv", "--out", "race"),
+        "compile, Auto": ("compile", "rows.csv", "--cache-dir", "auto"),
+        "compile, Auto, static": ("compile", "rows.csv", "--static", "--cache-dir", "static"),
+        "compile, Race": ("compile", "rows.csv", "--optimizer", "race", "--out", "race"),
+        "compile, Race, cached": ("compile", "rows.csv", "--optimizer", "race", "--out", "race"),
         "compile, Explora": ("compile", "rows.csv", "--optimizer", "explora"),
         "compile, Feeder with retrieval": ("compile", "rows.csv", "--optimizer", "feeder", "--retriever", "similar"),
         "mine": ("mine", "rows.csv", "--cache-dir", "mine"),
@@ -286,7 +290,7 @@ def scale_case(name: str, count: int) -> list[str]:
 
 
 def scale() -> None:
-    rows = [apart(scale_case, name, count) for name in OPTIMIZERS for count in (10_000, 100_000)]
+    rows = [apart(scale_case, name, count) for name in ("Auto", *OPTIMIZERS) for count in (10_000, 100_000)]
     table(
         ["Optimizer", "Rows", "First request, s", "Second, s", "In all, s", "Calls", "Rows embedded", "Peak MB"], rows
     )
