@@ -33,6 +33,7 @@ def headed(shotsmith, server):
     return shotsmith(*COMPILE, *served_by(server))
 
 
+@pytest.mark.filterwarnings("ignore:These demos were chosen under")
 def test_compile_finds_a_head_and_shows_what_plain_dspy_would_get(headed, server):
     assert scores(headed.json["test"]) == {"no demos": 0, "random demos": 0, "static part": 0, "compiled": 1}
     assert (headed.json["search"]["optimizer"], headed.json["search"]["improved"]) == ("Auto", True)

@@ -2,7 +2,17 @@
 
 import dspy
 import pytest
-from contract import Pipeline, always_right, build, chosen, compile_with, every_optimizer, model, with_summaries
+from contract import (
+    Pipeline,
+    always_right,
+    build,
+    chosen,
+    compile_with,
+    every_optimizer,
+    model,
+    needs_a_demo,
+    with_summaries,
+)
 from scripted import Colour, items_in, make_rows
 
 from shotsmith import Auto, Budget, Explora, Feeder, PlainAdapter, Race, SelfConsistency, ShotsmithError
@@ -57,7 +67,7 @@ def test_race_plans_for_any_budget(calls, program):
 @pytest.mark.parametrize("retriever", ["similar", "entropy"])
 @pytest.mark.parametrize("budget", [{"calls": 0}, {"calls": 60}, {"tokens": 3000}, {"seconds": 0}], ids=str)
 def test_a_retrieving_program_that_was_cut_still_retrieves(kind, retriever, budget):
-    lm = model(max_tokens=10)
+    lm = model(needs_a_demo, max_tokens=10)  # or no demos might win, on the few rows that the cap allows
     compiled = compile_with(kind, lm, rows=make_rows(60), retriever=retriever, budget=Budget(**budget), **more(kind))
     assert compiled.report.stop_reason == "budget"
     compiled(question="item 500", lm=lm)

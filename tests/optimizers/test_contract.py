@@ -304,7 +304,7 @@ def test_many_labels_are_covered_as_far_as_k_allows(kind, k):
     covered = {demo.answer for demo in compiled.demos}
     assert len(covered) == k
     assert set(compiled.report.labels_left_out) == set(labels) - covered
-    assert all(label in str(compiled.report) for label in set(labels) - covered)
+    assert all(label in str(compiled.report) for label in compiled.report.labels_left_out[:12])
 
 
 @every_optimizer

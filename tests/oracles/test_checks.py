@@ -103,7 +103,7 @@ class SideBySide(dspy.Module):
         self.ask = dspy.Predict(Colour)
 
     def forward(self, question):
-        [prediction] = dspy.Parallel(num_threads=2, disable_progress_bar=True)([(self.ask, {"question": question})])
+        [prediction] = dspy.Parallel(num_threads=2)([(self.ask, {"question": question})])
         return dspy.Prediction(answer=prediction.answer)
 
 
