@@ -155,9 +155,6 @@ def command_features(url: str, count: int) -> dict[str, float]:
     rows = make_rows(2 * count)
     write_csv(rows[:count], "rows.csv")
     write_csv(rows[count:], "new.csv")
-    Path("sst2").mkdir()
-    for split, part in (("train", rows[:count]), ("dev", rows[count:]), ("test", rows[count:])):
-        Path(f"sst2/stsa.binary.{split}").write_text("".join(f"{n % 2} {r.question}\n" for n, r in enumerate(part)))
     model, big = ("--model", MODEL, "--api-base", url), ("--max-calls", 10**6)
     commands = {
         "compile, Auto": ("compile", "rows.csv", "--cache-dir", "auto"),
@@ -171,7 +168,7 @@ def command_features(url: str, count: int) -> dict[str, float]:
         "eval, 5 votes": ("eval", "new.csv", "--exemplars", "race", "--votes", 5, *big),
         "transfer": ("transfer", "race", "rows.csv", "--cache-dir", "transfer"),
         "estimate": ("compile", "rows.csv", "--dry-run"),
-        "bench": ("bench", "sst2", "--data-dir", ".", "--seeds", 1, "--test-size", count // 3, "--out", "bench", *big),
+        "bench": ("bench", "rows.csv", "--seeds", 1, "--test-size", count // 3, "--out", "bench", *big),
     }
     times = {name: timed(lambda words=words: run_command(*words, *model)) for name, words in commands.items()}
     return times | {"cache": timed(lambda: run_command("cache"))}
