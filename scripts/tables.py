@@ -19,7 +19,8 @@ OURS = ("auto", "auto-no-probs", "auto-static", "race", "race-no-probs")
 DSPYS_BEST = ("bootstrap-rs@4800", "mipro@4800")
 RIVALS = {
     "auto@150": ("no-model", "knn-fewshot", "race@600", *DSPYS_BEST),
-    "race@600": ("random", "bootstrap-rs@600", "mipro@600", "lens@1200", "promptpg@1200", "case@1200", *DSPYS_BEST),
+    "auto-static@600": ("random", "race@600", "lens@1200", "promptpg@1200", "case@1200", *DSPYS_BEST),
+    "race@600": ("random", "bootstrap-rs@600", "mipro@600", "halving@600", "mutation@600", *DSPYS_BEST),
 }
 
 

@@ -35,7 +35,7 @@ def plot_svg(panels: Mapping[str, Results]) -> str:
 
     summaries = {title: results.summary() for title, results in panels.items()}
     methods = sorted(
-        {(row.calls < 1, not row.method.startswith("race"), row.method) for rows in summaries.values() for row in rows}
+        {(row.calls < 1, not row.method.startswith(("auto", "race")), row.method) for rows in summaries.values() for row in rows}
     )
     looks = zip(*map(itertools.cycle, (_COLOURS, _SHAPES, _DASHES)), strict=False)
     look_of = {method: next(looks) for *_, method in methods}
@@ -77,7 +77,7 @@ def _draw(axes: Any, rows: list[Summary], look_of: dict[str, Any]) -> dict[str, 
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.grid(axis="y", color="#e8e8e8")
     if costs := [row.calls for row in rows if row.calls >= 1]:
-        axes.set(xscale="log", xlim=(min(costs) / 1.7, max(costs) * 1.7), xlabel="Calls to choose demos (log scale)")
+        axes.set(xscale="log", xlim=(min(costs) / 1.7, max(costs) * 1.7), xlabel="Calls to compile (log scale)")
         axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.xaxis.set_minor_locator(ticker.NullLocator())
