@@ -35,7 +35,11 @@ def plot_svg(panels: Mapping[str, Results]) -> str:
 
     summaries = {title: results.summary() for title, results in panels.items()}
     methods = sorted(
-        {(row.calls < 1, not row.method.startswith(("auto", "race")), row.method) for rows in summaries.values() for row in rows}
+        {
+            (row.calls < 1, not row.method.startswith(("auto", "race")), row.method)
+            for rows in summaries.values()
+            for row in rows
+        }
     )
     looks = zip(*map(itertools.cycle, (_COLOURS, _SHAPES, _DASHES)), strict=False)
     look_of = {method: next(looks) for *_, method in methods}
