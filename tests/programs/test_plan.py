@@ -46,14 +46,14 @@ def random_plan(seed):
 
 
 def requests_of(program, server):
-    """The bodies that the program sends for the query. The reply need not parse."""
+    """The bodies that the program sends for the query. The reply need not parse, and votes come in any order."""
     server.bodies.clear()
     with dspy.context(lm=server.lm(cache=False)):
         try:
             program(**QUERY)
         except dspy.AdapterParseError:
             assert server.bodies
-    return list(server.bodies)
+    return [server.bodies[0], *sorted(server.bodies[1:], key=str)]
 
 
 @pytest.fixture(scope="module")
