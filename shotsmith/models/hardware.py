@@ -8,6 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_LEAST_HALF = 2**-24  # the smallest float16 above zero
 
 
 def best_device() -> str:
@@ -39,6 +40,26 @@ class PackedLinear(torch.nn.Module):
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
 
 
+class HalfLinear(torch.nn.Module):
+    """A float32 linear layer whose weights are stored in 16 bits. With AVX2, FBGEMM's kernel for it beats oneDNN's."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, None if bias is None else bias.clone())
+
+    @staticmethod
+    def suits(weight: torch.Tensor) -> bool:
+        """Whether it is the faster kind here, and loses nothing, as with weights that were published in 16 bits."""
+        is_faster = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.quantized.engine == "x86"
+        return is_faster and all((part - part.half()).abs_().max() <= _LEAST_HALF for part in weight.split(64))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        rows = inputs.shape[-2]
+        if rows % 3:  # FBGEMM adds up one or two leftover rows in another order
+            inputs = torch.nn.functional.pad(inputs, (0, 0, 0, -rows % 3))
+        return torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)[..., :rows, :]
+
+
 def tune(model: Any, *, pack: bool) -> None:
     """Change a model in place, for inference only. With `pack`, its code must not read a linear layer's weights."""
     # bfloat16 logits come in steps of about 0.1, which would tie labels.
@@ -62,7 +83,8 @@ def _pack_weights(model: Any) -> None:
     for name in [name for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)]:
         layer = model.get_submodule(name)
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-        model.set_submodule(name, PackedLinear(weight, layer.bias))
+        kind = HalfLinear if HalfLinear.suits(weight) else PackedLinear
+        model.set_submodule(name, kind(weight, layer.bias))
 
 
 def _keep_freed_memory() -> None:

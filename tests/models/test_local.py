@@ -18,7 +18,7 @@ from dspy.utils.exceptions import ContextWindowExceededError
 
 from shotsmith import LocalLM, PlainAdapter
 from shotsmith.errors import ModelError
-from shotsmith.models.hardware import best_dtype
+from shotsmith.models.hardware import best_dtype, tune
 from shotsmith.models.network import Query
 from shotsmith.models.prefix_cache import PrefixCache
 from shotsmith.models.sampling import Sampler
@@ -217,6 +217,16 @@ def test_any_mix_of_queries_gets_the_answers_that_each_gets_alone(save_tiny, tmp
         for branch, row in zip([(), *query.branches], rows, strict=True):
             expected = model(torch.tensor([[*query.tokens, *branch]]), logits_to_keep=1).logits[0, 0].detach()
             np.testing.assert_allclose(row, expected, atol=1e-3 if dtype == "float32" else 0.1)
+
+
+@pytest.mark.parametrize("published_in", [torch.bfloat16, torch.float32])
+def test_tuning_for_speed_does_not_round_the_weights(save_tiny, tmp_path, published_in):
+    save_tiny(tmp_path, "llama", initializer_range=0.1)
+    model = Reference(tmp_path).model.to(published_in).float().requires_grad_(False)
+    tokens = torch.arange(7)[None]
+    expected = model(tokens).logits
+    tune(model, pack=True)
+    np.testing.assert_allclose(model(tokens).logits, expected, atol=1e-5)
 
 
 def test_plain_prompts_can_go_in_the_chat_template(lm):
