@@ -1,6 +1,6 @@
 """Time shotsmith's own work: every feature, through Python and the command, at the usual size and at ten times that.
 
-    python scripts/speed.py [overhead] [features] [concurrency] [cpu] [scale] [retrieval] [help] [finetune]
+    python scripts/speed.py [overhead] [features] [scale] [retrieval] [help] [finetune]
 
 The model is a scripted server in another process, so no figure here says anything of accuracy. Each case runs in a
 fresh process with an empty cache. Run it on an idle machine.
@@ -20,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import cycle, islice
 from pathlib import Path
@@ -39,8 +39,8 @@ from shotsmith.programs.retrieval import Retrieval, Retriever
 
 MODEL = "openai/gpt-4o-mini"
 SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
-OPTIMIZERS = ("Race", "Explora", "Feeder")
-USUAL_ROWS, THREADS, LATENCY, REPEATS = 300, 32, 0.1, 5
+OPTIMIZERS = ("Auto", "Race", "Explora", "Feeder")
+USUAL_ROWS, THREADS, LATENCY = 300, 32, 0.1
 WORDS = ["order", "parcel", "late", "refund", "card", "login", "broken", "invoice", "size", "app", "email", "twice"]
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -183,21 +183,6 @@ def features() -> None:
     table(["Seconds", *header], rows)
 
 
-def concurrency_case(url: str, name: str, seed: int) -> float:
-    connect(url)
-    rows, program = make_rows(1000), dspy.Predict(scripted.Colour)
-    warm_up = optimizer(name, cache_dir="warm", embedder=scripted.embed, budget=shotsmith.Budget(calls=1))
-    warm_up.compile(program, rows[:20])
-    search = optimizer(name, num_threads=THREADS, seed=seed, embedder=scripted.embed)
-    return timed(lambda: search.compile(program, rows)) / (search.report.calls * LATENCY / THREADS)
-
-
-def concurrency() -> None:
-    with server_process(LATENCY) as url:
-        rows = [[name, spread([apart(concurrency_case, url, name, s) for s in range(3)])] for name in OPTIMIZERS]
-    table(["Optimizer", "Time over calls x latency / threads"], rows)
-
-
 def overhead_case(url: str, has_labels: bool, seed: int) -> list[float]:
     """A whole Race, and then the same compile from the cache beside as many hits under `dspy.Evaluate`."""
     connect(url)
@@ -234,38 +219,6 @@ def overhead() -> None:
     table(["A Race of 2,000 checks (200 rows, k=4, 100 ms, 32 threads)", "Labels", "Free text"], rows)
 
 
-def cpu_case(url: str) -> list[list[float]]:
-    lm, rows = connect(url), make_rows(REPEATS * 500 + 6)
-    program = dspy.Predict(scripted.Colour)
-    program.demos = rows[-6:]
-    figures = []
-    for part in (rows[start : start + 500] for start in range(0, REPEATS * 500, 500)):
-
-        def ours(part: Any = part) -> None:
-            shotsmith.compare({"": program}, part, scripted.exact, num_threads=8, progress=False)
-
-        def evaluate(part: Any = part) -> None:
-            dspy.Evaluate(devset=part, metric=scripted.exact, num_threads=8)(program)
-
-        def bare(part: Any = part, uncached: dspy.LM = lm.copy(cache=False)) -> None:  # noqa: B008
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(lambda row: program(question=row.question, lm=uncached), part))
-
-        evaluate()
-        figures.append([timed(work, time.process_time) / len(part) * 1e3 for work in (ours, bare, ours, evaluate)])
-    return figures
-
-
-def cpu() -> None:
-    with server_process() as url:
-        uncached, bare, cached, hit = np.array(apart(cpu_case, url)).T
-    rows = [["uncached; a bare DSPy call", uncached, bare], ["cached; a hit under dspy.Evaluate", cached, hit]]
-    table(
-        ["CPU ms a check", "shotsmith", "DSPy", "ratio"],
-        [[name, *(spread(list(each)) for each in (ours, theirs, ours / theirs))] for name, ours, theirs in rows],
-    )
-
-
 def scale_case(name: str, count: int) -> list[str]:
     rows, first = make_rows(count), []
 
@@ -287,7 +240,7 @@ def scale_case(name: str, count: int) -> list[str]:
 
 
 def scale() -> None:
-    rows = [apart(scale_case, name, count) for name in ("Auto", *OPTIMIZERS) for count in (10_000, 100_000)]
+    rows = [apart(scale_case, name, count) for name in OPTIMIZERS for count in (10_000, 100_000)]
     table(
         ["Optimizer", "Rows", "First request, s", "Second, s", "In all, s", "Calls", "Rows embedded", "Peak MB"], rows
     )
@@ -331,7 +284,7 @@ def finetune() -> None:
     table(["Rows mined and tuned on, with the real 135M model", "Python, s", "command, s"], rows)
 
 
-SECTIONS = {each.__name__: each for each in (overhead, features, concurrency, cpu, scale, retrieval, help, finetune)}
+SECTIONS = {each.__name__: each for each in (overhead, features, scale, retrieval, help, finetune)}
 
 if __name__ == "__main__":
     for section in sys.argv[1:] or SECTIONS:

@@ -51,20 +51,18 @@ def confirm(
     baselines: Sequence[Candidate],
     rows: Sequence[Item],
     checks: float,
+    most_looks: float = math.inf,
     at_once: Callable[[list[tuple[Candidate, Item]]], object] | None = None,
-    looks_early: bool = True,
 ) -> None:
     """Check the winner beside the first baseline until the answer is clear, or the rows or the checks run out.
 
     `score` gives a table of candidates by rows, and keeps it for the caller. The other baselines are there for the
-    report, and get only the first look. Given `at_once`, each look's checks go to that together, and there are two
-    looks, or without `looks_early` one.
+    report, and get only the first look. Given `at_once`, each look's checks go to that together.
     """
     incumbent, *others = baselines
     first = int(min(len(rows), _LOOK, checks // (2 + 2 * len(others)))) if others else 0
     rows = rows[: int(min(len(rows), (checks - first * len(others)) // 2))]
-    early = list(range(_LOOK, len(rows) - _LOOK // 2 + 1, _LOOK)) if looks_early else []
-    for end in [*(early[len(early) // 3 :][:1] if at_once else early), len(rows)]:
+    for end in _looks(len(rows), most_looks):
         if at_once:
             pairs = [(each, row) for row in rows[:end] for each in (winner, incumbent)]
             at_once([*pairs, *((each, row) for each in others for row in rows[:first])])
@@ -72,6 +70,14 @@ def confirm(
         if z_score(ours - theirs) >= _EARLY_Z or _is_futile(ours - theirs, table):
             break
     score([winner, *others], rows[:first])
+
+
+def _looks(rows: int, most: float) -> list[int]:
+    """How many rows each look has seen. Where looks are few, the first waits until it is likely to decide."""
+    early = list(range(_LOOK, rows - _LOOK // 2 + 1, _LOOK))
+    if len(early) >= most:
+        early = early[len(early) // 3 :][: int(most) - 1]
+    return [*early, rows]
 
 
 def is_gain(leads: np.ndarray, chosen_among: int = 1) -> bool:

@@ -203,9 +203,9 @@ class Scorer:
         planned = self._evaluator.expected_checks = self.checks + int(self.checks_left()) + later
         return planned
 
-    def planned_rounds(self, held_back: int = 0) -> float:
-        """For a search among sets, which leaves `held_back` rounds for what comes next."""
-        return min(self.rounds_left - held_back, _BATCH_ROUNDS if self.by_batch else math.inf)
+    def planned_rounds(self, later_rounds: int = 0) -> float:
+        """For a search among sets, which leaves `later_rounds` for what comes next."""
+        return min(self.rounds_left - later_rounds, _BATCH_ROUNDS if self.by_batch else math.inf)
 
     def checks_left(self) -> float:
         """What the search may still plan for. The confirmation's checks are not among them."""

@@ -36,8 +36,11 @@ class Verdict:
         baselines = list(self._baselines.values())
         # What the user had cannot beat itself, so a few rows for the report are enough.
         rows = self._rows[:FEWEST_ROWS] if self._winner == baselines[0] else self._rows
-        at_once = self._evaluate if self._evaluate.by_batch else None
-        confirm(score, self._winner, baselines, rows, checks, at_once, looks_early=self._evaluate.rounds_left > 0)
+        if self._evaluate.by_batch:  # each look is a wait: its own, and one more if the search left any
+            most_looks = 2 if self._evaluate.rounds_left > 0 else 1
+            confirm(score, self._winner, baselines, rows, checks, most_looks, at_once=self._evaluate)
+        else:
+            confirm(score, self._winner, baselines, rows, checks)
 
     def conclude(self, report: Report) -> Plan:
         """Fill in the report from the checks that were made, and return the plan that the user gets."""

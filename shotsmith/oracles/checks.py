@@ -22,8 +22,12 @@ from shotsmith.programs.structure import DemosByPredictor, bare_predictor, clone
 class Variant:
     """A program with particular demos. The copy that holds them is made only if a check misses the cache."""
 
-    def __init__(self, base: dspy.Module, demos: DemosByPredictor, shortcut: Shortcut | None) -> None:
+    def __init__(
+        self, base: dspy.Module, demos: DemosByPredictor, shortcut: Shortcut | None, adapter: dspy.Adapter | None
+    ) -> None:
         self.base, self.demos, self.shortcut = base, demos, shortcut
+        self.adapter = adapter
+        """A faster equal of the one in force, where there is one."""
         self._questions: dict[tuple[str, ...], set[str]] = {}
 
     @property
@@ -50,7 +54,7 @@ class Variant:
         return any(sum(map(demo_tokens, self.demos.get(name, ()))) >= LEAST_TOKENS for name in marking)
 
     def using(self, demos: DemosByPredictor) -> "Variant":
-        return Variant(self.base, {**self.demos, **demos}, self.shortcut)
+        return Variant(self.base, {**self.demos, **demos}, self.shortcut, self.adapter)
 
     def unaware_of(self, row: Row) -> "Variant":
         """This variant, less any demo that asks the row's own question."""

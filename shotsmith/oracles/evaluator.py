@@ -15,6 +15,7 @@ from shotsmith import _dspy
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError, ShotsmithError, require_whole
 from shotsmith.oracles.checks import Check, Outcome, Variant, writers_first
+from shotsmith.oracles.memoized import memoized
 from shotsmith.oracles.metric import Metric, as_score
 from shotsmith.oracles.progress import progress_bar, without_repeats
 from shotsmith.oracles.requests.batches.apis import require_batch_api
@@ -199,7 +200,9 @@ class Evaluator:
         demos = {name: list(predictor.demos) for name, predictor in base.named_predictors()}
         for predictor in base.predictors():
             predictor.demos = []
-        return Variant(base, demos, Shortcut.of(base, dspy.settings.lm))
+        shortcut = Shortcut.of(base, dspy.settings.lm)
+        adapter = memoized(_dspy.adapter_in_force(), base.predictors()[0].signature) if shortcut else None
+        return Variant(base, demos, shortcut, adapter)
 
     def run(self, checks: Sequence[Check], record: Callable[[int, Outcome], None], *, traced: bool = False) -> None:
         """Run checks concurrently, in the order given, and `record` each by its index.
@@ -309,8 +312,8 @@ class Evaluator:
             settings["callbacks"] = [*dspy.settings.callbacks, observer]
         if check.sample is not None:
             settings["adapter"] = Sampling(check.sample)
-        elif shortcut := check.variant.shortcut:
-            settings["adapter"] = shortcut.adapter
+        elif adapter := check.variant.adapter:
+            settings["adapter"] = adapter
         try:
             with dspy.context(trace=trace, max_history_size=0, **settings):
                 prediction = run_program(program, **check.row.inputs)

@@ -1,6 +1,5 @@
 """Finding a bare predictor's cached reply without rendering its prompt."""
 
-import copy
 import functools
 import inspect
 from typing import Any, Literal, get_origin
@@ -26,8 +25,6 @@ class Shortcut:
         self._adapter, self._signature, config = adapter, predictor.signature, predictor.config
         self._asked_signature = asked_signature(adapter, lm, dict(config), predictor.signature, {})
         self._parsed: dict[str | None, list[dict[str, Any]]] = {}
-        self.adapter = _remembering(adapter, predictor.signature)
-        """For the checks that miss the cache."""
         self.state = digest(
             [dspy.__version__, _source_of(adapter.__class__), repr(vars(adapter))],
             [identity(lm, config), repr(generation_options(lm, config)), getattr(lm, "use_developer_role", False)],
@@ -59,18 +56,6 @@ class Shortcut:
             if text and len(self._parsed) < _MOST_PARSED:
                 self._parsed[text] = completions
         return dspy.Prediction.from_completions(completions, signature=self._signature)
-
-
-def _remembering(adapter: dspy.Adapter, signature: Any) -> dspy.Adapter:
-    """A copy that writes its instructions and parses each reply once. For labels, DSPy builds a schema each time."""
-    has_labels = any(get_origin(field.annotation) is Literal for field in signature.fields.values())
-    if not (has_labels and isinstance(adapter, dspy.ChatAdapter)) or adapter.callbacks or dspy.settings.callbacks:
-        return adapter  # a callback must see every parse
-    twin, parse = copy.copy(adapter), functools.lru_cache(_MOST_PARSED)(adapter.parse)
-    twin.format_system_message = functools.lru_cache(1)(adapter.format_system_message)
-    twin.user_message_output_requirements = functools.lru_cache(1)(adapter.user_message_output_requirements)
-    twin.parse = lambda signature, completion: dict(parse(signature, completion))
-    return twin
 
 
 @functools.cache

@@ -92,7 +92,7 @@ class Race(Optimizer):
             # A few checks show what one costs, with its judge, its votes and its every predictor.
             pool([(first, item) for item in range(min(_PILOT_ITEMS, len(problem.validation)))])
         unsettled = "budget" if evaluate.follows_budget and evaluate.affordable() < MOST_CHECKS else "complete"
-        rounds = evaluate.planned_rounds(held_back=bool(held_back))
+        rounds = evaluate.planned_rounds(later_rounds=1 if held_back else 0)
         held_back += min(self._ranking_checks(problem), evaluate.planned_checks() // 3)
 
         def without_margins(trials: Sequence[Trial]) -> Scores:
