@@ -28,6 +28,11 @@ Embedder = str | Callable[[list[str]], Any]
 
 _encoding = threading.Lock()  # tokenizers are not thread-safe
 _stored_queries: ContextVar[Callable[..., np.ndarray] | None] = ContextVar("stored_queries", default=None)
+_waiting: dict[int, int] = {}  # the texts that each long job has yet to encode
+
+
+def texts_waiting() -> int:
+    return sum(_waiting.copy().values())
 
 
 def encode(texts: Sequence[str], embedder: Embedder) -> np.ndarray:
@@ -85,13 +90,23 @@ def _through(store: diskcache.Cache, texts: Sequence[str], embedder: str) -> np.
     with _explaining_faults(store.directory):
         found = {text: store.get(key) for text, key in keys.items()}
         missing = [text for text, vector in found.items() if vector is None]
-        for start in range(0, len(missing), _CHUNK):
-            chunk = missing[start : start + _CHUNK]
+        for chunk in _counted_chunks(missing):
             found.update(zip(chunk, map(np.ndarray.tobytes, encode(chunk, embedder)), strict=True))
             with store.transact():
                 for text in chunk:
                     store.set(keys[text], found[text])
     return np.frombuffer(b"".join(found[text] for text in texts), dtype=np.float32).reshape(len(texts), -1)
+
+
+def _counted_chunks(texts: list[str]) -> Iterator[list[str]]:
+    job = id(texts)
+    try:
+        for start in range(0, len(texts), _CHUNK):
+            if len(texts) > _CHUNK:
+                _waiting[job] = len(texts) - start
+            yield texts[start : start + _CHUNK]
+    finally:
+        _waiting.pop(job, None)
 
 
 @contextlib.contextmanager

@@ -37,6 +37,7 @@ class Result(NamedTuple):
     logprobs: np.ndarray | None
     """Every label's, by id, where the model gave them."""
     margin: float
+    unanswerable: str | None = None
 
 
 class Scorer:
@@ -168,7 +169,7 @@ class Scorer:
         logprobs = np.array(list(found.values())) if found else None
         known = logprobs is not None and gold >= 0 and len(labels) > 1
         margin = logprobs[gold] - np.delete(logprobs, gold).max() if logprobs is not None and known else math.nan
-        return Result(outcome.score_or_nan, answer, logprobs, margin)
+        return Result(outcome.score_or_nan, answer, logprobs, margin, outcome.unanswerable)
 
     def _filled(self, scores: list[float]) -> np.ndarray:
         return filled(np.array([*self._extremes, *scores]))[2:] - _TIE_BREAK * np.isnan(scores)

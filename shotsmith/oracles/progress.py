@@ -12,6 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from shotsmith.models.encoder import texts_waiting
+
 
 def dollars(usd: float | None) -> str:
     return "price unknown" if usd is None else f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.4f}"
@@ -25,6 +27,7 @@ def progress_bar(title: str, evaluator: Any, *, shown: bool) -> Iterator[None]:
         paid, hits = evaluator.total.paid, evaluator.cache.hits
         spent = dollars(None if evaluator.sender.unpriced else paid.usd)
         waiting = f", waiting for a batch of {lines:,}" if (lines := evaluator.batches.waiting_for) else ""
+        waiting += f", {texts:,} rows left to embed" if (texts := texts_waiting()) else ""
         line = Table.grid(padding=(0, 1))
         line.add_row(
             Text(title),

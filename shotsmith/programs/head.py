@@ -116,7 +116,11 @@ class Head(pydantic.BaseModel, frozen=True):
             evidence, logits = "label", self.from_label.logits(chosen, chosen, logits)
         elif self.classifier is None:
             raise ModelError(f"The reply {label!r} lacks the {self.evidence} that this head reads. Compile it again.")
-        if evidence != self.evidence:
+        if evidence == "input" != self.evidence:
+            warnings.warn(
+                "A reply gave none of the labels, so the head's light classifier answered alone.", stacklevel=2
+            )
+        elif evidence != self.evidence:
             warnings.warn(
                 f"A reply lacked the {self.evidence} that the head was fitted on, so it answered from the {evidence} "
                 "alone, which may score less than was measured. Check the model's settings.",

@@ -1,6 +1,7 @@
 """A predictor whose label is picked by a head."""
 
 import asyncio
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import dspy
@@ -22,13 +23,22 @@ class HeadedPredict(PlanPart):
     head: Head
 
     def forward(self, **kwargs: Any) -> dspy.Prediction:
-        if self.head.evidence == "input":
-            return self._decide(None, kwargs)
-        return self._decide(super().forward(**self._asking(kwargs)), kwargs)
+        reply = None
+        if self.head.evidence != "input":
+            with self._surviving_bad_replies():
+                reply = super().forward(**self._asking(kwargs))
+        return self._decide(reply, kwargs)
 
     async def aforward(self, **kwargs: Any) -> dspy.Prediction:
-        reply = None if self.head.evidence == "input" else await super().aforward(**self._asking(kwargs))
+        reply = None
+        if self.head.evidence != "input":
+            with self._surviving_bad_replies():
+                reply = await super().aforward(**self._asking(kwargs))
         return await asyncio.to_thread(self._decide, reply, kwargs)
+
+    def _surviving_bad_replies(self) -> AbstractContextManager[None]:
+        """A classifier can still answer when the reply does not parse."""
+        return suppress(dspy.AdapterParseError) if self.head.classifier else nullcontext()
 
     def _model(self, kwargs: dict[str, Any]) -> Any:
         return kwargs.get("lm", self.lm) or dspy.settings.lm

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from shotsmith.cli.demo import SAMPLE
-from shotsmith.models import minilm
+from shotsmith.models import encoder, minilm
 from shotsmith.models.encoder import DEFAULT_ENCODER, encode
 
 TICKETS = [row[0] for row in csv.reader(SAMPLE.read_text().splitlines())][1:61]
@@ -36,3 +36,11 @@ def test_it_takes_the_threads_it_is_given_and_sends_no_telemetry(monkeypatch, as
     monkeypatch.setattr(minilm.joblib, "cpu_count", lambda **_: 5)
     assert minilm.MiniLM()._session.get_session_options().intra_op_num_threads == threads
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+def test_a_long_job_counts_the_texts_that_it_has_left(monkeypatch, tmp_path):
+    seen = []
+    monkeypatch.setattr(encoder, "_CHUNK", 2)
+    monkeypatch.setattr(encoder, "encode", lambda *job: seen.append(encoder.texts_waiting()) or encode(*job))
+    encoder.encode_cached([*"abcde"], DEFAULT_ENCODER, tmp_path)
+    assert [*seen, encoder.texts_waiting()] == [5, 3, 1, 0]

@@ -60,6 +60,22 @@ def test_a_head_mends_a_model_that_confuses_its_labels_in_one_call(headed):
     assert accuracy(headed, lm) == 1
 
 
+def test_a_stacked_head_answers_when_the_reply_does_not_parse_and_is_scored_so():
+    def knows_some(prompt):
+        """It rambles on a quarter of the rows, where the classifier is sure."""
+        return "Let me see." if items_in(prompt)[1] % 4 == 0 else always_right(prompt)
+
+    def shows_some(texts):
+        return by_label(texts) * [["item" in text and items_in(text)[1] % 4 == 0] for text in texts] + 0.01
+
+    with pytest.warns(UserWarning, match="classifier answered alone"):
+        compiled = auto(model(knows_some), embedder=shows_some, rows=make_rows(200))
+        assert compiled.report.details["parts"][-1]["score"] > 0.95
+        lm = async_model(knows_some)
+        assert accuracy(compiled, lm) == 1
+        assert asyncio.run(compiled.acall(question="item 500", lm=lm)).answer == gold(500)
+
+
 def test_the_report_says_what_was_chosen_what_it_added_and_what_it_costs(headed):
     report, text = headed.report, str(headed.report)
     assert (report.improved, report.calls <= 150) == (True, True)

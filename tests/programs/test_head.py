@@ -63,7 +63,7 @@ def test_lost_probabilities_warn_and_use_the_weights_for_the_label_alone(task, r
 
 def test_an_unknown_label_warns_or_raises(task, replies, stacked):
     alone = task.heads.fit("classifier", {})
-    with pytest.warns(UserWarning, match="from the input alone"):
+    with pytest.warns(UserWarning, match="classifier answered alone"):
         assert stacked.decide("row 300", model="m", label="?") == alone.decide("row 300")
     with pytest.raises(ModelError):
         task.heads.fit("calibrated", first(replies, 60)).decide("row 300", model="m", label="?")

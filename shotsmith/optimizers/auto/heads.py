@@ -47,8 +47,10 @@ class Reply(NamedTuple):
     score: float
     """The metric's value for the reply as it stands."""
     label: int | None = None
-    """None if the reply is unanswerable. No head then changes its score."""
+    """None if the check gave none of the labels."""
     logprobs: np.ndarray | None = None
+    off_label: bool = False
+    """Whether it gave none because of what the model wrote. Only then can a stacked head still answer."""
 
 
 class Judgement(NamedTuple):
@@ -110,6 +112,7 @@ class Heads:
         """How each kind of head does on these rows, each row being left out of its own fit."""
         rows = list(replies)
         answered = np.array([reply.label is not None for reply in replies.values()])
+        off_label = np.array([reply.off_label for reply in replies.values()])
         plain = np.array([reply.score for reply in replies.values()], dtype=float)
         alone, stacked = np.array([self._logits[row] for row in rows]), self._left_out(replies, stacks=True)
         answers: dict[HeadKind, np.ndarray] = {
@@ -122,7 +125,7 @@ class Heads:
         expected = np.exp(log_softmax(stacked)) @ self._payoff
         scores, merits = {}, {}
         for kind, given in answers.items():
-            decides = answered | (kind == "classifier")
+            decides = answered | (kind == "classifier") | (off_label & (kind == "stacked"))
             scores[kind] = plain if kind == "none" else np.where(decides, self._observed(rows, given), plain)
             hoped = np.where(decides, expected[np.arange(len(rows)), given], plain)
             merits[kind] = _OBSERVED_SHARE * scores[kind] + (1 - _OBSERVED_SHARE) * hoped

@@ -29,6 +29,7 @@ from shotsmith.optimizers.scorer import Scorer
 from shotsmith.optimizers.subsets import MANY_LABELS
 from shotsmith.optimizers.trials import Demos
 from shotsmith.oracles.estimate import Estimate
+from shotsmith.oracles.unanswerable import UNPARSABLE
 from shotsmith.programs.plan import Plan
 from shotsmith.programs.self_consistency import SelfConsistency
 from shotsmith.programs.structure import modules_of
@@ -242,11 +243,19 @@ class Auto(Race):
     ) -> Iterator[Standing]:
         """The pure search among kinds of prompt, whose items number `rows`."""
 
+        # Among several predictors, the reply that did not parse may not be the head's.
+        mended = (None, UNPARSABLE) if len(problem.student.predictors()) == 1 else (None,)
+
+        def reply(check: tuple[Plan, Row], score: float) -> Reply:
+            result = evaluate.result(*check)
+            assert result
+            if result.answer < 0:
+                return Reply(score, off_label=result.unanswerable in mended)
+            return Reply(score, result.answer, result.logprobs if self.use_probabilities else None)
+
         def check(trials: list[tuple[int, int]]) -> list[Reply]:
             checks = [(prompts[prompt].plan, rows[row]) for prompt, row in trials]
-            scores, _, answers = evaluate(checks)
-            logprobs = [evaluate.logprobs(*each) if self.use_probabilities else None for each in checks]
-            return list(map(Reply, scores.tolist(), [None if label < 0 else label for label in answers], logprobs))
+            return list(map(reply, checks, evaluate(checks).scores.tolist()))
 
         places = {row.key: place for place, row in enumerate(rows)}
         listed = [
