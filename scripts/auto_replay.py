@@ -15,7 +15,7 @@ import numpy as np
 from auto_record import PROMPTS, RECORDINGS, load
 from scipy import stats
 
-from shotsmith.models.encoder import DEFAULT_ENCODER, encode_cached
+from shotsmith.models.encoder import JOINED_ENCODER, encode_cached
 from shotsmith.optimizers.auto.heads import Heads, Reply
 from shotsmith.optimizers.auto.search import Prompt, search
 
@@ -41,7 +41,7 @@ def recorded(name, data_dir):
     recording = np.load(RECORDINGS / f"{name}.npz")
     rows, logprobs = [*recording["asked"], *recording["pool"]], recording["logprobs"].astype(float)
     texts, asked = [texts[row] for row in rows], len(recording["asked"])
-    vectors = encode_cached([*texts, *labels], DEFAULT_ENCODER)
+    vectors = encode_cached([*texts, *labels], JOINED_ENCODER)
 
     def draw(rng):
         items, test = np.split(rng.permutation(asked), [min(asked * 5 // 8, 105)])

@@ -19,7 +19,8 @@ from shotsmith.models.checkpoint import without_progress_bar
 from shotsmith.storage import PathLike, cache_folder, open_store
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-_DEFAULT_NAMES = (DEFAULT_ENCODER, "all-MiniLM-L6-v2")
+JOINED_ENCODER = "all-MiniLM-L6-v2+e5-small-v2"
+"""Three times as slow, and a classifier on its vectors makes fewer mistakes."""
 FOLDER = "embeddings-v1"
 _CHUNK = 2048  # texts stored at a time, so that an interrupted run keeps most of its work
 
@@ -119,10 +120,15 @@ def _explaining_faults(folder: PathLike) -> Iterator[None]:
 
 @functools.cache
 def _load(name: str) -> Any:
-    if name in _DEFAULT_NAMES and not Path(name).is_dir():
-        from shotsmith.models.minilm import MiniLM
+    from shotsmith.models.onnx_encoders import JoinedEncoder, minilm
 
-        start: Callable[[], Any] = MiniLM
+    built_in: dict[str, Callable[[], Any]] = {
+        DEFAULT_ENCODER: minilm,
+        "all-MiniLM-L6-v2": minilm,
+        JOINED_ENCODER: JoinedEncoder,
+    }
+    if name in built_in and not Path(name).is_dir():
+        start = built_in[name]
     else:
         require_extra(f"The text encoder {name}", "local", "sentence_transformers")
         start = functools.partial(_SentenceTransformer, name)

@@ -95,7 +95,6 @@ class Optimizer(Teleprompter):
 
     def __post_init__(self) -> None:
         self.report: Report | None = None
-        self.embedder = DEFAULT_ENCODER if self.embedder is None else self.embedder
         self.metric_threshold = 0.5 if self.metric_threshold is None else self.metric_threshold
         self.access, Metric(self.metric)
         require_whole_or_none(1, k=self.k, checks=self.checks, max_demo_tokens=self.max_demo_tokens)
@@ -104,7 +103,7 @@ class Optimizer(Teleprompter):
             raise InputError(f"metric_threshold is {self.metric_threshold!r}. Give the least score that is a pass.")
         if self.retriever not in (None, *METHODS):
             raise InputError(f"retriever is {self.retriever!r}. Choose one of {', '.join(METHODS)}.")
-        if not (isinstance(self.embedder, str) or callable(self.embedder)):
+        if not (isinstance(self.embedder, str | None) or callable(self.embedder)):
             raise InputError(
                 f"embedder is {self.embedder!r}. Give a sentence-transformers name, or a function from a list of "
                 "texts to their vectors."
@@ -178,6 +177,9 @@ class Optimizer(Teleprompter):
         """The fewest training rows that will do."""
         return self.k or 1
 
+    def _default_embedder(self, rows: int) -> str:
+        return DEFAULT_ENCODER
+
     def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
         """The problem, with its rows checked against the program and not yet split."""
         for program in (student, *([] if teacher is None else [teacher])):
@@ -193,7 +195,7 @@ class Optimizer(Teleprompter):
 
         train = rows_of(trainset, "trainset")
         given = None if valset is None else rows_of(valset, "valset")
-        assert self.embedder is not None and self.metric_threshold is not None
+        assert self.metric_threshold is not None
         problem = Problem(
             student=student,
             signatures={name: predictor.signature for name, predictor in chosen.items()},
@@ -204,7 +206,7 @@ class Optimizer(Teleprompter):
             max_length=self.max_demo_tokens or math.inf,
             threshold=self.metric_threshold,
             retriever=self.retriever,
-            embedder=self.embedder,
+            embedder=self._default_embedder(len(train)) if self.embedder is None else self.embedder,
             cache_dir=self.cache_dir,
             seed=self.seed,
             notes=notes,

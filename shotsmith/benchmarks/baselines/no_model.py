@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shotsmith.errors import InputError
+from shotsmith.optimizers.auto.classifier import encoder_for
 from shotsmith.optimizers.auto.findings import NO_MODEL
 from shotsmith.optimizers.auto.headed_plans import HeadedPlans
 from shotsmith.optimizers.base import Optimizer
@@ -27,6 +28,9 @@ class NoModel(Optimizer):
         headed = self._headed(problem)
         problem.details["chosen"] = NO_MODEL
         yield [headed.fitted(problem.blank, "classifier", headed.without_replies())[0]]
+
+    def _default_embedder(self, rows: int) -> str:
+        return encoder_for(rows)
 
     def _headed(self, problem: Problem) -> HeadedPlans:
         if not (headed := HeadedPlans.of(problem, problem.train, self.metric, self.access)):

@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import gen_batches
 from sklearn.utils.extmath import safe_sparse_dot
 
-from shotsmith.models.encoder import Embedder
+from shotsmith.models.encoder import DEFAULT_ENCODER, JOINED_ENCODER, Embedder
 from shotsmith.programs.classifier import Array, Classifier, Vocabulary, log_softmax, ngrams
 
 _NGRAM_SHARES = (0.3, 0.65)  # of a row's squared length; the embedding has the rest
@@ -22,6 +22,11 @@ _PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0)
 _MOST_SOLVED = 2500  # rows or n-grams: one of the two must be this few, since time grows with its cube
 _MOST_NGRAMS, _MOST_WEIGHTS, _MOST_COUNTED_ROWS = 20_000, 1_000_000, 10_000
 _BATCH = 5000
+_MOST_JOINED_ROWS = 30_000  # about six minutes of embedding on one core
+
+
+def encoder_for(rows: int) -> str:
+    return JOINED_ENCODER if rows <= _MOST_JOINED_ROWS else DEFAULT_ENCODER
 
 
 def fit_classifier(

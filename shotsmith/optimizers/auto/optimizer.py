@@ -14,6 +14,7 @@ import numpy as np
 from shotsmith.data.rows import Row
 from shotsmith.errors import InputError, require_whole
 from shotsmith.optimizers.auto import pairwise, proposer, rewriting, votes
+from shotsmith.optimizers.auto.classifier import encoder_for
 from shotsmith.optimizers.auto.findings import Findings
 from shotsmith.optimizers.auto.headed_plans import HeadedPlans
 from shotsmith.optimizers.auto.heads import Reply
@@ -89,6 +90,9 @@ class Auto(Race):
             return racing._replace(usual_demos=self.k or _USUAL_UNEVEN) if self._is_uneven(problem) else racing
         expected = min(racing.expected, _CHOOSING[1]) if problem.labels else racing.expected
         return racing._replace(expected=expected, most_demos=max(racing.most_demos, self.k or MANY * problem.k))
+
+    def _default_embedder(self, rows: int) -> str:
+        return encoder_for(rows)
 
     def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
         problem = super()._read(student, trainset, valset, teacher)

@@ -66,14 +66,12 @@ class Explora(Optimizer):
     def _explora(
         self, pool: ExemplarPool, problem: Problem, evaluate: Scorer, rng: np.random.Generator
     ) -> Iterator[list[Demos]]:
-        if self.embedder != DEFAULT_ENCODER:
+        if problem.embedder != DEFAULT_ENCODER:
             problem.embed(problem.validation[:1])  # first, so that a wrong one costs no calls
         if pool.fill(problem.k, most=self.pool_size, most_traced=_TRACES_PER_DEMO * problem.k):
             problem.stop_reason = "budget"
-        if (
-            self.embedder == DEFAULT_ENCODER and not self.batch
-        ):  # One check shows if the model answers, before it loads.
-            pool([((), 0)])
+        if problem.embedder == DEFAULT_ENCODER and not self.batch:
+            pool([((), 0)])  # One check shows if the model answers, before the encoder loads.
         vectors = problem.embed([each.row for each in pool.exemplars])
         drawn = draw_candidates(
             vectors, k=problem.k, count=self.candidates, rng=rng, lengths=pool.lengths, max_length=problem.max_length
