@@ -177,7 +177,7 @@ class Optimizer(Teleprompter):
         """The fewest training rows that will do."""
         return self.k or 1
 
-    def _default_embedder(self, rows: int) -> str:
+    def _default_embedder(self, rows: list[Row]) -> str:
         return DEFAULT_ENCODER
 
     def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
@@ -206,7 +206,7 @@ class Optimizer(Teleprompter):
             max_length=self.max_demo_tokens or math.inf,
             threshold=self.metric_threshold,
             retriever=self.retriever,
-            embedder=self._default_embedder(len(train)) if self.embedder is None else self.embedder,
+            embedder=self._default_embedder(train + (given or [])) if self.embedder is None else self.embedder,
             cache_dir=self.cache_dir,
             seed=self.seed,
             notes=notes,

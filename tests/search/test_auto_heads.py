@@ -1,10 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from labelled import Labelled, first
 from scipy import sparse
 from sklearn.linear_model import Ridge
 
+from shotsmith.models.encoder import DEFAULT_ENCODER, JOINED_ENCODER
 from shotsmith.optimizers.auto import classifier
+from shotsmith.optimizers.auto.classifier import encoder_for
 from shotsmith.optimizers.auto.heads import Heads, Reply
 from shotsmith.optimizers.auto.regression import Prior, regress
 from shotsmith.programs.classifier import log_softmax
@@ -110,3 +114,11 @@ def test_odd_rows_and_replies_give_sound_heads(seed):
         assert np.isfinite(judgement).all()
         if head := task.heads.fit(kind, given):
             assert sum(task.decide(head, replies, train).probabilities.values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "characters", "encoder"),
+    [(600, 100_000, JOINED_ENCODER), (1500, 2000, DEFAULT_ENCODER), (30_000, 80, DEFAULT_ENCODER)],
+)
+def test_the_slower_encoder_is_chosen_by_how_much_text_it_would_read(rows, characters, encoder):
+    assert encoder_for([SimpleNamespace(inputs={"text": "x" * characters})] * rows) == encoder

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shotsmith.data.rows import Row
 from shotsmith.errors import InputError
 from shotsmith.optimizers.auto.classifier import encoder_for
 from shotsmith.optimizers.auto.findings import NO_MODEL
@@ -29,7 +30,7 @@ class NoModel(Optimizer):
         problem.details["chosen"] = NO_MODEL
         yield [headed.fitted(problem.blank, "classifier", headed.without_replies())[0]]
 
-    def _default_embedder(self, rows: int) -> str:
+    def _default_embedder(self, rows: list[Row]) -> str:
         return encoder_for(rows)
 
     def _headed(self, problem: Problem) -> HeadedPlans:

@@ -14,19 +14,24 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import gen_batches
 from sklearn.utils.extmath import safe_sparse_dot
 
+from shotsmith.data.rows import Row
 from shotsmith.models.encoder import DEFAULT_ENCODER, JOINED_ENCODER, Embedder
 from shotsmith.programs.classifier import Array, Classifier, Vocabulary, log_softmax, ngrams
+from shotsmith.programs.content import text_of
 
 _NGRAM_SHARES = (0.3, 0.65)  # of a row's squared length; the embedding has the rest
 _PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0)
 _MOST_SOLVED = 2500  # rows or n-grams: one of the two must be this few, since time grows with its cube
 _MOST_NGRAMS, _MOST_WEIGHTS, _MOST_COUNTED_ROWS = 20_000, 1_000_000, 10_000
 _BATCH = 5000
-_MOST_JOINED_ROWS = 30_000  # about six minutes of embedding on one core
+_MOST_JOINED_CHARACTERS = 2_000_000  # about six minutes of embedding on one core
+_READ_CHARACTERS = 2000  # about where the encoders cut a text
 
 
-def encoder_for(rows: int) -> str:
-    return JOINED_ENCODER if rows <= _MOST_JOINED_ROWS else DEFAULT_ENCODER
+def encoder_for(rows: Sequence[Row]) -> str:
+    """The better encoder, unless it would take too long."""
+    characters = sum(min(len(text_of(row.inputs, row.inputs)), _READ_CHARACTERS) for row in rows)
+    return JOINED_ENCODER if characters <= _MOST_JOINED_CHARACTERS else DEFAULT_ENCODER
 
 
 def fit_classifier(

@@ -91,7 +91,7 @@ class Auto(Race):
         expected = min(racing.expected, _CHOOSING[1]) if problem.labels else racing.expected
         return racing._replace(expected=expected, most_demos=max(racing.most_demos, self.k or MANY * problem.k))
 
-    def _default_embedder(self, rows: int) -> str:
+    def _default_embedder(self, rows: list[Row]) -> str:
         return encoder_for(rows)
 
     def _read(self, student: dspy.Module, trainset: Any, valset: Any, teacher: dspy.Module | None) -> Problem:
