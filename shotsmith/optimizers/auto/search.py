@@ -20,6 +20,8 @@ _MOST_ROUNDS = 4
 _TOKEN_COST = 0.001
 _HEAD_COSTS: dict[HeadKind, float] = {"classifier": 0.0, "none": 0.0, "calibrated": 0.0015, "stacked": 0.002}
 _EARLY_COSTS = 0.1  # of those, when choosing who goes on: on few rows they would outweigh what a prompt adds
+# No server can reuse a prompt that differs for each query. This counts in full from the start, or luck would decide.
+_RETRIEVAL_COST = 0.005
 _RACE_GAIN = 0.15  # what Race adds to a static set, in deviations of one row's score
 _WORTH_RACING = 0.02
 
@@ -94,7 +96,7 @@ def search(
             return
         judged |= {prompt: _judge(replies[prompt], heads) for prompt in racing}
         field, stake = {prompt: judged[prompt] for prompt in racing}, heads.stake
-        values, promise = _values(prompts, field, stake), _values(prompts, field, _EARLY_COSTS * stake)
+        values, promise = _values(prompts, field, stake), _values(prompts, field, stake, _EARLY_COSTS)
         leading = sorted(values, key=lambda pair: -values[pair])
         racing = list(dict.fromkeys(prompt for prompt, _ in sorted(promise, key=lambda pair: -promise[pair])))
         # A prompt that was dropped had fewer rows to be lucky on, so it stays behind those that went on.
@@ -140,13 +142,17 @@ def _judge(replies: dict[int, Reply], heads: Heads) -> dict[HeadKind, Judgement]
 
 
 def _values(
-    prompts: Sequence[Prompt], judged: dict[int, dict[HeadKind, Judgement]], stake: float
+    prompts: Sequence[Prompt], judged: dict[int, dict[HeadKind, Judgement]], stake: float, share: float = 1
 ) -> dict[tuple[int, HeadKind], float]:
     """Each choice's merit, less its costs. The classifier alone has 0."""
     cheapest = min(prompt.tokens for prompt in prompts)
+
+    def cost(prompt: Prompt, head: HeadKind) -> float:
+        usual = _TOKEN_COST * math.log2((1 + prompt.tokens) / (1 + cheapest)) + _HEAD_COSTS[head]
+        return share * usual + _RETRIEVAL_COST * (prompt.kind in ("retrieved", "mixed"))
+
     return {
-        (prompt, kind): judgement.merits.mean()
-        - stake * (_TOKEN_COST * math.log2((1 + prompts[prompt].tokens) / (1 + cheapest)) + _HEAD_COSTS[kind])
+        (prompt, kind): judgement.merits.mean() - stake * cost(prompts[prompt], kind)
         for prompt, judgements in judged.items()
         for kind, judgement in judgements.items()
     }
