@@ -8,7 +8,7 @@ from figures import in_percent
 from shotsmith.benchmarks.plot import plot_svg
 from shotsmith.benchmarks.results import Results, Summary
 from shotsmith.benchmarks.runner import RESULTS_FILE
-from shotsmith.oracles.intervals import Interval, mean_interval, paired_interval
+from shotsmith.oracles.intervals import Interval
 from shotsmith.pages import PAGE_FILE
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -82,17 +82,21 @@ def feeder(panels: dict[str, Results]) -> None:
 
 
 def reasoning(stored: dict[str, Results]) -> None:
-    """There is one seed, so leads are paired by test row."""
+    """A folder of runs with votes is compared with the random demos of the same task and model."""
     rows = []
     for title, task in REASONING.items():
-        (baseline,) = stored[task].by_name()["random"]
-        for results in (each for each in stored.values() if each.settings.task == task):
-            votes = f", {results.settings.votes} votes" if results.settings.votes > 1 else ""
-            for run in results.runs:
-                score = in_percent(mean_interval(run.scores))
-                paired = "" if run is baseline else in_percent(paired_interval(run.scores, baseline.scores), "+")
-                rows.append([title, f"`{run.name}`{votes}", str(run.calls), str(len(run.scores)), score, paired])
-    table(["Task", "Method", "Calls made", "Test rows", "Accuracy", "Lead over `random`"], rows)
+        for plain in (each for each in stored.values() if each.settings.task == task and each.settings.votes == 1):
+            model, baseline = plain.settings.model, plain.by_name()["random"]
+            for results in (r for r in stored.values() if (r.settings.task, r.settings.model) == (task, model)):
+                votes = f", {results.settings.votes} votes" if results.settings.votes > 1 else ""
+                beside = results if results is plain else results.model_copy(update={"runs": results.runs + baseline})
+                for row in results.summary():
+                    paired = "" if row.name == "random" else lead(beside, row.name, "random")
+                    sizes = f"{row.calls:.0f}", str(len(baseline[0].scores))
+                    rows.append(
+                        [title, model.rpartition("/")[2], f"`{row.name}`{votes}", *sizes, accuracy(row), paired]
+                    )
+    table(["Task", "Model", "Method", "Calls made", "Test rows", "Accuracy", "Lead over `random`"], rows)
 
 
 def main() -> None:

@@ -70,6 +70,11 @@ def test_a_tie_goes_to_the_cheaper_prompt():
     assert run(task, [task.model(3)] * 3).ranked[0].prompt == 2
 
 
+def test_retrieval_loses_a_tie_to_a_longer_static_prompt():
+    task, shorter = Labelled(), Prompt("retrieved", 100)
+    assert run(task, [task.model(3)] * 2, (shorter, STATIC)).ranked[0].prompt == 1
+
+
 @pytest.mark.parametrize("logprobs", [True, False])
 @pytest.mark.parametrize(("signal", "skill"), [(2, 0), (0.7, 2.8)], ids=["useless model", "strong model"])
 def test_the_choice_is_within_a_point_of_the_better_part(signal, skill, logprobs):
