@@ -56,7 +56,14 @@ class Verdict:
         beaten = is_gain(leads, self._chosen_among)
         self._describe(report, had, len(leads), beaten)
 
-        stays = {"unless beaten": not beaten, "if ahead": leads.sum() < -_ROUNDING, "never": False}
+        trails = leads.sum() < -_ROUNDING
+        if trails and self._problem.keep == "if ahead" and self._is_unlucky(had, leads):
+            trails = False
+            report.verdict = (
+                f"The winner trails {had} within the noise, on {len(leads)} rows that did not choose it. "
+                "It is kept, because it is ahead over all the rows that were checked."
+            )
+        stays = {"unless beaten": not beaten, "if ahead": trails, "never": False}
         kept = had if stays[self._problem.keep] else None
         if is_gain(_leads(theirs[NO_DEMOS], theirs[kept] if kept else ours), _SECOND_CHANCE):
             kept = NO_DEMOS
@@ -64,6 +71,13 @@ class Verdict:
         if report.improved is False:
             logger.warning(report.verdict)
         return self._baselines[kept] if kept else self._winner
+
+    def _is_unlucky(self, had: str, leads: np.ndarray) -> bool:
+        """A head's earlier scores are cross-validated, and on more rows, so a few unlucky ones do not overrule them."""
+        if not (self._winner.heads and self._problem.set_aside) or is_gain(-leads):
+            return False
+        ours, theirs = (self._evaluate.all_scores(plan).mean() for plan in (self._winner, self._baselines[had]))
+        return bool(ours > theirs)
 
     def _describe(self, report: Report, had: str, rows: int, beaten: bool) -> None:
         if not rows:

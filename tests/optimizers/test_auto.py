@@ -60,6 +60,23 @@ def test_a_head_mends_a_model_that_confuses_its_labels_in_one_call(headed):
     assert accuracy(headed, lm) == 1
 
 
+@pytest.mark.parametrize(("unlucky_rows", "keeps_head"), [(3, True), (12, False)])
+def test_only_a_clear_loss_on_fresh_rows_discards_a_head_that_is_far_ahead(unlucky_rows, keeps_head):
+    searching = Auto(exact, lm=model(always_right), checks=150, embedder=embed)
+    problem = searching._read(dspy.Predict(Colour), ROWS, None, None)
+    searching._split(problem)
+    fresh = [items_in(row.example.question)[1] for row in problem.set_aside]
+
+    def reply(prompt):
+        """The head mends it on the search's rows. On fresh ones it is right as it stands, or wrong either way."""
+        item = items_in(prompt)[1]
+        return shifted(0 if item in fresh[:unlucky_rows] else 2 if item in fresh else 1)(prompt)
+
+    report = auto(model(reply)).report
+    assert report.improved is False
+    assert ("It is kept" in report.verdict, "keeps no demos" in report.verdict) == (keeps_head, not keeps_head)
+
+
 def test_a_stacked_head_answers_when_the_reply_does_not_parse_and_is_scored_so():
     def knows_some(prompt):
         """It rambles on a quarter of the rows, where the classifier is sure."""
